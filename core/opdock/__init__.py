@@ -1,0 +1,79 @@
+"""Which accelerator a PyTorch program has, what it can do, and native ops for it.
+
+Importing this package asks nothing, prints nothing and writes nothing. Each name below is
+imported when it is first used.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from opdock import _process  # noqa: F401  (notes which process imported opdock, and when)
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from opdock import host, ops, optim
+    from opdock.accelerator import Accelerator, get_accelerator, set_accelerator, use_accelerator
+    from opdock.errors import BackendUnavailableError, BuildError, OpdockError
+    from opdock.hookspecs import (
+        Broken,
+        Capability,
+        Detection,
+        Device,
+        Recipe,
+        Sources,
+        Step,
+        Toolchain,
+        Unavailable,
+        hookimpl,
+    )
+    from opdock.registry import Backend, backends, register_backend
+
+__all__ = [
+    "Accelerator",
+    "Backend",
+    "BackendUnavailableError",
+    "Broken",
+    "BuildError",
+    "Capability",
+    "Detection",
+    "Device",
+    "OpdockError",
+    "Recipe",
+    "Sources",
+    "Step",
+    "Toolchain",
+    "Unavailable",
+    "backends",
+    "get_accelerator",
+    "hookimpl",
+    "host",
+    "ops",
+    "optim",
+    "register_backend",
+    "set_accelerator",
+    "use_accelerator",
+]
+
+_SUBMODULES = ("host", "ops", "optim")
+# Lightest first, so that a plugin which needs only the contract imports nothing else.
+_HOMES = ("errors", "hookspecs", "registry", "accelerator")
+
+
+def _import_public(name: str) -> object:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"opdock.{name}")
+    if name in __all__:
+        for home in _HOMES:
+            members = vars(importlib.import_module(f"opdock.{home}"))
+            if name in members:
+                return globals().setdefault(name, members[name])
+    raise AttributeError(f"module 'opdock' has no attribute {name!r}")
+
+
+if not TYPE_CHECKING:  # hidden from type checkers, so that they still catch a misspelt name
+    __getattr__ = _import_public
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,67 @@
+"""The environment variables that opdock reads. Each is read when needed, and none is written."""
+
+import math
+import os
+
+from opdock.errors import OpdockError
+
+_SWITCH = {"1": True, "true": True, "yes": True, "on": True}
+_SWITCH |= {"": False, "0": False, "false": False, "no": False, "off": False}
+
+
+def _read(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def _invalid(name: str, wanted: str) -> OpdockError:
+    return OpdockError(
+        f"{name} has a value that opdock cannot use.",
+        found=repr(os.environ[name]),
+        fix=f"set it to {wanted}, or unset it",
+    )
+
+
+def _whole_number(name: str, least: int) -> int | None:
+    text = _read(name)
+    if not text:
+        return None
+    if not (text.isascii() and text.isdigit() and len(text) < 10) or int(text) < least:
+        raise _invalid(name, f"a whole number from {least} up")
+    return int(text)
+
+
+def forced_accelerator() -> str | None:
+    return _read("OPDOCK_ACCELERATOR").lower() or None
+
+
+def disabled_backends() -> list[str]:
+    return _read("OPDOCK_DISABLE").lower().replace(",", " ").replace(";", " ").split()
+
+
+def probe_timeout() -> float:
+    try:
+        seconds = float(_read("OPDOCK_PROBE_TIMEOUT") or 60)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds < math.inf:
+        raise _invalid("OPDOCK_PROBE_TIMEOUT", "a number of seconds above 0, such as 60")
+    return seconds
+
+
+def cache_dir() -> str | None:
+    return os.environ.get("OPDOCK_CACHE_DIR") or None
+
+
+def require_native() -> bool:
+    switch = _SWITCH.get(_read("OPDOCK_REQUIRE_NATIVE").lower())
+    if switch is None:
+        raise _invalid("OPDOCK_REQUIRE_NATIVE", "1 or 0")
+    return switch
+
+
+def max_jobs() -> int | None:
+    return _whole_number("MAX_JOBS", least=1)
+
+
+def local_rank() -> int | None:
+    return _whole_number("LOCAL_RANK", least=0)

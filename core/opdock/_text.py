@@ -1,0 +1,34 @@
+"""Text from a plugin or a compiler stays text: it never steers a terminal."""
+
+import signal
+from collections.abc import Iterable
+
+
+def printable(text: str) -> str:
+    """Escape control characters and stray surrogates, keeping line breaks and tabs."""
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+
+
+def decode(output: bytes) -> str:
+    return output.decode("utf-8", "backslashreplace").replace("\r\n", "\n").strip()
+
+
+def listing(names: Iterable[str]) -> str:
+    return ", ".join(names) or "none"
+
+
+def describe_exit(status: int) -> str:
+    """Put a `subprocess` return code in words."""
+    if status >= 0:
+        return f"exited with status {status}"
+    try:
+        return f"was killed by {signal.Signals(-status).name}"
+    except ValueError:
+        return f"was killed by signal {-status}"
+
+
+def describe_exception(error: BaseException) -> str:
+    try:
+        return f"{type(error).__name__}: {error}".removesuffix(": ")
+    except Exception:  # its __str__ is foreign code too
+        return type(error).__name__

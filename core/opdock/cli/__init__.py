@@ -1,0 +1,41 @@
+"""The `opdock` command. Each subcommand is a module with `add_arguments` and `run`."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+import opdock
+from opdock.errors import OpdockError
+
+_COMMANDS = {
+    "report": "show backends, devices, capabilities, toolchains and ops, and how to fix them",
+    "bench": "check each op, then time it beside torch",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="opdock", description="Accelerators and ops for PyTorch")
+    parser.add_argument("--version", action="version", version=f"opdock {opdock.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if words[:1] == [name]:  # only the chosen command pays for its imports
+            module = importlib.import_module(f"opdock.cli._{name}")
+            module.add_arguments(command)
+            command.set_defaults(handler=module.run)
+    arguments = parser.parse_args(words)
+    try:
+        status: int = arguments.handler(arguments)
+        sys.stdout.flush()
+    except OpdockError as error:
+        print(f"opdock: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as under `| head`; Python would complain again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return status

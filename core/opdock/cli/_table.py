@@ -1,0 +1,24 @@
+"""Plain-text layout for the commands' output."""
+
+from collections.abc import Sequence
+
+from opdock._text import printable
+
+
+def table(rows: Sequence[Sequence[str]], indent: int = 0, right: Sequence[int] = ()) -> list[str]:
+    """Align the columns; those in `right` to the right. Only a last cell may hold line breaks."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = []
+    for row in cells:
+        start = " " * indent + "".join(
+            (cell.rjust(widths[i]) if i in right else cell.ljust(widths[i])) + "  "
+            for i, cell in enumerate(row[:-1])
+        )
+        last = row[-1].rjust(widths[-1]) if len(row) - 1 in right else row[-1]
+        lines.append((start + last.replace("\n", "\n" + " " * len(start))).rstrip())
+    return lines
+
+
+def size(count: int) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"

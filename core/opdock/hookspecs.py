@@ -1,0 +1,154 @@
+"""The whole plugin contract.
+
+A plugin is a module, or any object, named by an entry point in the group `opdock`. The entry's
+name is the backend's name. It marks its hooks with `@opdock.hookimpl`; only `opdock_detect` is
+required, and a hook may leave out arguments that it does not use.
+
+Hooks run in a *probe*: a throwaway process with a deadline. Results cross back as plain data,
+checked against the annotations below. A plugin that raises, exits, crashes, hangs, prints to
+`sys.stdout`, misspells a hook or returns something else is `broken`, and costs no other backend.
+"""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import pluggy
+
+#: A plugin may set `OPDOCK_CONTRACT` to the version that it needs. Under an older opdock it is
+#: `unavailable`, and none of its hooks is called.
+CONTRACT_VERSION = 1
+
+#: Every device answers for these. One that its plugin leaves out is absent.
+CAPABILITIES = ("bf16", "fp16", "fp64", "tf32", "fp8", "graphs", "triton")
+
+hookimpl = pluggy.HookimplMarker("opdock")
+hookspec = pluggy.HookspecMarker("opdock")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Device:
+    index: int  # as torch counts
+    name: str
+    arch: str = ""  # the target that kernels are built for: "avx2", "sm_90", "gfx942"
+    total_memory: int = 0  # bytes
+    cores: int | None = None  # usable processor cores, or a GPU's multiprocessors
+    warp_size: int | None = None
+    uuid: str | None = None
+    selector: str | None = None  # names it in the first visibility variable; default: its index
+
+
+@dataclass(frozen=True, kw_only=True)
+class Detection:
+    """The backend can be used."""
+
+    device_type: str  # torch's name: "cpu", "cuda", "xpu"
+    devices: Sequence[Device]  # at least one, in torch's order
+    priority: int = 50  # the highest is chosen, then the first name; cpu is 10, a GPU 100
+    found: str = ""  # how it was found
+    driver_version: str | None = None
+    communication_backend: str | None = None  # for torch.distributed; default: ask torch
+    visibility_variables: Sequence[str] = ()  # a change to one of these asks for a new probe
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unavailable:
+    """What was asked for is not here. That is no fault, so nothing is logged."""
+
+    reason: str
+    fix: str = ""
+    visibility_variables: Sequence[str] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Broken:
+    """The hardware or its software is here, and faulty."""
+
+    reason: str
+    fix: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capability:
+    support: Literal["native", "emulated", "absent"]
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sources:
+    """What a kernel is built from. Paths are absolute."""
+
+    files: Sequence[str | os.PathLike[str]]
+    include_dirs: Sequence[str | os.PathLike[str]] = ()  # opdock adds its own headers
+    flags: Sequence[str] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """One command of a build. It runs in a private folder, and no shell reads its words."""
+
+    command: Sequence[str]
+    output: str  # the file that it writes there
+    needs: Sequence[str] = ()  # outputs of earlier steps
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """One way to build a kernel. The last step's output is the artifact."""
+
+    toolchain: str
+    steps: Sequence[Step]
+    tools: Sequence[str] = ()  # files whose size and age identify the compiler, without running it
+    variables: Sequence[str] = ()  # environment variables that change the result
+
+
+@dataclass(frozen=True, kw_only=True)
+class Toolchain:
+    name: str
+    path: str
+    version: str = ""
+    found: str = ""  # how it was found
+    rejected: str = ""  # why it cannot be used; empty if it can
+
+
+class Hooks:
+    """Detection asks the first three hooks in one probe. The rest are asked only when needed."""
+
+    @hookspec(firstresult=True)
+    def opdock_detect(self) -> Detection | Unavailable | Broken:
+        """Say which devices are here. Runs in a probe, so it may ask the real driver.
+
+        Every program waits for this: import no torch, start no compiler, create no context.
+        """
+        raise NotImplementedError
+
+    @hookspec(firstresult=True)
+    def opdock_capabilities(self, device: Device) -> Mapping[str, Capability] | None:
+        """Say what one detected device can do. Runs in a probe. Names of your own may be added."""
+
+    @hookspec(firstresult=True)
+    def opdock_kernels(self) -> Mapping[str, Sources | Callable[..., Any]] | None:
+        """Name the ops that this backend supplies, each as sources or as a callable.
+
+        Runs in a probe, and again in the user's process to fetch a callable. A callable takes the
+        arguments of the op's reference, already checked. Keep slow imports inside it.
+        """
+
+    @hookspec(firstresult=True)
+    def opdock_recipes(
+        self, sources: Sources, target: str
+    ) -> Sequence[Recipe] | Unavailable | None:
+        """Say how to build `sources` for a `Device.arch`: best way first, needing no device.
+
+        Runs in a probe until this plugin has built the op once, and from then on in the user's
+        process, on every load. So look only at files and variables: start and load nothing.
+        """
+
+    @hookspec(firstresult=True)
+    def opdock_toolchains(self) -> Sequence[Toolchain] | None:
+        """List every compiler considered, for reports. Runs in a probe, and may start them."""
+
+    @hookspec(firstresult=True)
+    def opdock_libraries(self) -> Mapping[str, str] | None:
+        """Give the versions of vendor libraries, such as `{"nccl": "2.28.9"}`. Runs in a probe."""

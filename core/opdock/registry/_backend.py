@@ -1,0 +1,28 @@
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from opdock.errors import BackendUnavailableError
+from opdock.hookspecs import Capability, Detection, Sources
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    """What is known about one backend in this process."""
+
+    name: str
+    state: Literal["ready", "unavailable", "broken", "disabled"]
+    reason: str  # how it was found, or why it cannot be used
+    fix: str = ""
+    provider: str = ""  # the distribution and its version
+    output: str = ""  # the end of what its probe wrote to the terminal
+    detection: Detection | None = None
+    visibility_variables: Sequence[str] = ()
+    capabilities: Sequence[Mapping[str, Capability]] = field(default=(), repr=False)
+    # None stands for a callable, which cannot leave its process.
+    kernels: Mapping[str, Sources | None] = field(default_factory=dict, repr=False)
+
+    def error(self) -> BackendUnavailableError:
+        return BackendUnavailableError(
+            f"{self.name} cannot be used.", found=self.reason, fix=self.fix
+        )

@@ -1,0 +1,103 @@
+"""Puts questions to plugins, side by side and outside this process where the system allows."""
+
+import contextlib
+import os
+import select
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Sequence
+
+from opdock import _settings
+from opdock._log import warn
+from opdock._text import listing
+from opdock.registry import _frames, _interpreter
+from opdock.registry._probe import Answer, Question, answer_here
+
+_SAY_WAITING_AFTER = 10.0
+# The helper keeps the probes' deadline. This is for its own start, on a slow shared disk.
+_HELPER_GRACE = 30.0
+
+
+class _HelperNeverStarted(OSError):
+    pass
+
+
+def ask_apart(questions: Sequence[Question]) -> list[Answer]:
+    timeout = _settings.probe_timeout()
+    try:
+        if not hasattr(os, "fork"):
+            from opdock.registry._spawn import ask_interpreters
+
+            return ask_interpreters(questions, timeout)
+        answers = _ask_helper(questions, timeout)
+    except OSError:
+        return [answer_here(question) for question in questions]
+    if len(questions) == 1:
+        return [answers.get(0, Answer(fault="it took down the process that ran its probe"))]
+    # One plugin can kill the shared helper. Those left unanswered each get another, alone.
+    return [answers.get(i) or ask_apart([question])[0] for i, question in enumerate(questions)]
+
+
+def _ask_helper(questions: Sequence[Question], timeout: float) -> dict[int, Answer]:
+    import fcntl
+
+    ours, theirs = socket.socketpair()
+    with ours:
+        with theirs:  # moved above 2, for a parent that runs with its standard streams closed
+            channel = fcntl.fcntl(theirs, fcntl.F_DUPFD_CLOEXEC, 3)
+        try:
+            helper = _interpreter.start(
+                "_helper",
+                [channel, os.getpid()],
+                pass_fds=[channel],
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+            )
+        finally:
+            os.close(channel)
+        try:
+            return _converse(ours, questions, timeout)
+        finally:
+            with contextlib.suppress(OSError):
+                os.killpg(helper.pid, signal.SIGKILL)
+            helper.wait()
+
+
+def _converse(
+    channel: socket.socket, questions: Sequence[Question], timeout: float
+) -> dict[int, Answer]:
+    channel.setblocking(True)  # whatever socket.setdefaulttimeout says
+    poller = select.poll()
+    poller.register(channel, select.POLLIN)
+    reader = _frames.Reader()
+    answers: dict[int, Answer] = {}
+    began = time.monotonic()
+    started = said_waiting = False
+    while (waited := time.monotonic() - began) < timeout + _HELPER_GRACE:
+        if waited > _SAY_WAITING_AFTER and not said_waiting:
+            said_waiting = True
+            slow = listing(each.backend for i, each in enumerate(questions) if i not in answers)
+            warn(f"still waiting for the probe of {slow}, for up to {timeout:g} s")
+        if not poller.poll(200):
+            if len(answers) == len(questions):
+                break
+            continue
+        try:
+            data = channel.recv(1 << 16)
+        except ConnectionError:
+            break
+        if not data:
+            break
+        for message in reader.feed(data):
+            if "started" in message:
+                started = True
+                path = _interpreter.search_path()
+                request = {"questions": questions, "path": path, "timeout": timeout}
+                _frames.send(channel.fileno(), request)
+            else:
+                answers[message["index"]] = Answer(*message["answer"])
+    if not started:
+        raise _HelperNeverStarted
+    return answers

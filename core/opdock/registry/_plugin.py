@@ -1,0 +1,100 @@
+"""Imports one plugin and calls its hooks. Everything that can be caught becomes a `Fault`.
+
+Each plugin has a pluggy manager to itself, so one's failure never touches another's registration.
+"""
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pluggy
+
+from opdock._text import describe_exception, listing
+from opdock.hookspecs import CONTRACT_VERSION, Detection, Hooks, Unavailable
+from opdock.registry import _rules
+from opdock.registry._plain import Mismatch, conform, flatten
+
+HOOK_NAMES = tuple(name for name in vars(Hooks) if name.startswith("opdock_"))
+Announce = Callable[[str], None]
+
+
+class Fault(Exception):
+    """The plugin misbehaved. The message says where and how."""
+
+
+def conform_result(hook: str, result: object) -> Any:
+    checked = conform(result, getattr(Hooks, hook).__annotations__["return"], "its result")
+    _rules.check(checked)
+    return checked
+
+
+@contextlib.contextmanager
+def guarded(stage: str) -> Iterator[None]:
+    try:
+        yield
+    except (Fault, KeyboardInterrupt):
+        raise
+    except Mismatch as error:
+        raise Fault(f"{stage} broke the contract: {error}") from error
+    except SystemExit as error:
+        raise Fault(f"{stage} called exit({error.code!r})") from error
+    except BaseException as error:
+        raise Fault(f"{stage} raised {describe_exception(error)}") from error
+
+
+def import_target(target: str) -> object:
+    module, _, attributes = target.partition(":")
+    path = attributes.split(".") if attributes else []
+    with guarded(f"importing {target}"):
+        return functools.reduce(getattr, path, importlib.import_module(module))
+
+
+class Plugin:
+    def __init__(self, implementation: object, announce: Announce = lambda stage: None) -> None:
+        self._announce = announce
+        self._manager = pluggy.PluginManager("opdock")
+        self._manager.add_hookspecs(Hooks)
+        with guarded("registering its hooks"):
+            declared = getattr(implementation, "OPDOCK_CONTRACT", CONTRACT_VERSION)
+            self._contract: int = conform(declared, int, "OPDOCK_CONTRACT")
+            if self._contract <= CONTRACT_VERSION:
+                self._register(implementation)
+
+    def _register(self, implementation: object) -> None:
+        self._manager.register(implementation, name="plugin")
+        for hook in self._manager.get_hookcallers(implementation) or ():
+            optional = all(each.optionalhook for each in hook.get_hookimpls())
+            if hook.name not in HOOK_NAMES and not optional:
+                raise Fault(f"{hook.name} is not a hook; the hooks are {listing(HOOK_NAMES)}")
+        for name in HOOK_NAMES:
+            if hasattr(implementation, name) and not self._implements(name):
+                raise Fault(f"{name} is not marked with @opdock.hookimpl")
+        if not self._implements("opdock_detect"):
+            raise Fault("it has no opdock_detect hook, which every backend needs")
+
+    def _implements(self, hook: str) -> bool:
+        return bool(getattr(self._manager.hook, hook).get_hookimpls())
+
+    def call(self, hook: str, arguments: dict[str, Any]) -> Any:
+        self._announce(hook)
+        hints = getattr(Hooks, hook).__annotations__
+        arguments = {name: conform(value, hints[name], name) for name, value in arguments.items()}
+        with guarded(hook):
+            return conform_result(hook, getattr(self._manager.hook, hook)(**arguments))
+
+    def survey(self) -> dict[str, Any]:
+        """Ask all that detection needs, and return it as JSON data."""
+        if self._contract > CONTRACT_VERSION:
+            needs = f"it needs plugin contract {self._contract}, and this opdock has"
+            too_new = Unavailable(reason=f"{needs} {CONTRACT_VERSION}", fix="upgrade opdock")
+            return {"detection": flatten(too_new)}
+        detection = self.call("opdock_detect", {})
+        answer = {"detection": detection}
+        if isinstance(detection, Detection):
+            answer["capabilities"] = [
+                self.call("opdock_capabilities", {"device": device}) for device in detection.devices
+            ]
+            answer["kernels"] = self.call("opdock_kernels", {})
+        return dict(flatten(answer))

@@ -1,0 +1,173 @@
+"""This process's view of its backends. Each is probed once, when it is first needed."""
+
+import functools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from opdock import _settings
+from opdock._locks import ForkSafeLock
+from opdock._text import listing
+from opdock.errors import BackendUnavailableError, OpdockError
+from opdock.registry import _generic
+from opdock.registry._backend import Backend
+from opdock.registry._catalog import NAME_RULE, Catalog, is_valid_name
+from opdock.registry._choice import choose
+from opdock.registry._isolation import ask_apart
+from opdock.registry._plain import flatten
+from opdock.registry._plugin import Fault, Plugin, conform_result, guarded
+from opdock.registry._probe import MARKER, Answer
+from opdock.registry._slot import Slot
+
+_lock = ForkSafeLock()
+_registered: list[Slot] = []
+_revision = 0
+_probing = False
+_catalog = functools.cache(Catalog)
+
+
+class Registration:
+    """Undoes `register_backend`, by `unregister()` or at the end of a `with` block."""
+
+    def __init__(self, slot: Slot) -> None:
+        self._slot = slot
+
+    def unregister(self) -> None:
+        global _revision
+        with _lock():
+            if self._slot in _registered:
+                _registered.remove(self._slot)
+                _revision += 1
+
+    def __enter__(self) -> "Registration":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.unregister()
+
+
+def register_backend(name: str, plugin: object) -> Registration:
+    """Add a plugin object, hiding any other of that name. It is not isolated: this is for tests."""
+    global _revision
+    if not isinstance(name, str) or not is_valid_name(name.lower()):
+        raise ValueError(f"cannot register {name!r}: {NAME_RULE}")
+    if plugin is None:
+        raise TypeError("plugin must be a module or an object with hooks, not None")
+    slot = Slot(name.lower(), provider="the object given to register_backend", local=plugin)
+    with _lock():
+        _registered.append(slot)
+        _revision += 1
+    return Registration(slot)
+
+
+def revision() -> int:
+    """Changes whenever a backend is registered or unregistered."""
+    return _revision
+
+
+def backends() -> list[Backend]:
+    """Probe every backend, and list them by name."""
+    with _lock():
+        found = _probe(list(_plugin_slots().values()))
+        found += [_probe_generic(found), *_catalog().refused]
+    return sorted(found, key=lambda each: each.name)
+
+
+def backend(name: str) -> Backend:
+    """Probe one backend alone, whatever its state turns out to be."""
+    with _lock():
+        slot = _slot(name)
+        return _probe_generic([]) if slot is _catalog().generic else _probe([slot])[0]
+
+
+def usable_backend(name: str) -> Backend:
+    found = backend(name)
+    if found.state != "ready":
+        raise found.error()
+    return found
+
+
+def backend_for(device_type: str) -> Backend | None:
+    """The backend for ops on such tensors: the type's namesake, else the best that serves it."""
+    with _lock():
+        if device_type in _plugin_slots():
+            namesake = choose([backend(device_type)], device_type).backend
+            if namesake:
+                return namesake
+        return choose(_probe(list(_plugin_slots().values())), device_type).backend
+
+
+def ask(name: str, hook: str, *, isolated: bool = True, **arguments: Any) -> Any:
+    """Call one hook of one backend. A fault marks the backend broken, and raises."""
+    with _lock():
+        slot = _slot(name)
+        if slot.name in _settings.disabled_backends():
+            raise slot.disabled().error()
+    if slot is _catalog().generic:
+        return None
+    output = ""
+    try:
+        if not isolated or slot.local is not None:
+            return slot.plugin().call(hook, arguments)
+        (answer,) = ask_apart([slot.question(hook, flatten(arguments))])
+        output = answer.output
+        if answer.fault is not None:
+            raise Fault(answer.fault)
+        with guarded(hook):
+            return conform_result(hook, answer.value)
+    except Fault as fault:
+        raise slot.mark_broken(str(fault), output=output).error() from fault.__cause__
+
+
+def _plugin_slots() -> dict[str, Slot]:
+    if _probing or MARKER in os.environ:
+        raise OpdockError(
+            "opdock was asked for its backends from inside a probe.",
+            fix="do not call get_accelerator() or backends() on importing a plugin, or in a hook",
+        )
+    return _catalog().slots | {slot.name: slot for slot in _registered}
+
+
+def _slot(name: str) -> Slot:
+    if not isinstance(name, str):
+        raise TypeError(f"a backend's name must be a str, not {type(name).__name__}")
+    slots = _plugin_slots() | {_generic.NAME: _catalog().generic}
+    if slot := slots.get(name.strip().lower()):
+        return slot
+    raise BackendUnavailableError(
+        f"there is no backend named {name!r}.",
+        found=f"the installed backends are {listing(sorted(slots))}",
+        fix="use one of those, or install the plugin (opdock's own are extras of the same name)",
+    )
+
+
+def _probe(slots: Sequence[Slot]) -> list[Backend]:
+    global _probing
+    disabled = _settings.disabled_backends()
+    found = {slot: slot.disabled() if slot.name in disabled else slot.known() for slot in slots}
+    pending = [slot for slot in slots if found[slot] is None]
+    installed = [slot for slot in pending if slot.local is None]
+    _probing = True
+    try:
+        questions = [slot.question() for slot in installed]
+        answers = dict(zip(installed, ask_apart(questions) if installed else [], strict=True))
+        return [
+            found[slot] or slot.record(answers.get(slot) or slot.answer_locally(slot.question()))
+            for slot in slots
+        ]
+    finally:
+        _probing = False
+
+
+def _probe_generic(others: Sequence[Backend]) -> Backend:
+    slot = _catalog().generic
+    if slot.name in _settings.disabled_backends():
+        return slot.disabled()
+    if known := slot.known():
+        return known
+    served = [each.detection.device_type for each in others if each.detection]
+    if _generic.may_find_device(_plugin_slots(), served, _catalog().has_out_of_tree_device):
+        (found,) = _probe([slot])
+        if found.state == "ready":
+            return found
+    return slot.record(Answer(Plugin(_generic.PROCESSOR).survey()))

@@ -1,0 +1,56 @@
+"""The parts of the contract that annotations cannot state."""
+
+import os
+import re
+from typing import Any
+
+from opdock.hookspecs import Detection, Recipe, Sources
+from opdock.registry._plain import Mismatch
+
+_FILE_NAME = re.compile(r"\w[\w.+-]*", re.ASCII)
+
+
+def check(result: Any) -> None:
+    """Raise `Mismatch` if a hook's result, already of the right type, makes no sense."""
+    if isinstance(result, dict):
+        result = tuple(result.values())
+    if isinstance(result, tuple):
+        for item in result:
+            check(item)
+    elif isinstance(result, Detection):
+        _check_detection(result)
+    elif isinstance(result, Sources):
+        _require(bool(result.files), "Sources.files must name at least one file")
+        for path in (*result.files, *result.include_dirs):
+            _require(os.path.isabs(path), f"paths in Sources must be absolute, not {path!r}")
+    elif isinstance(result, Recipe):
+        _check_recipe(result)
+
+
+def _check_detection(detection: Detection) -> None:
+    _require(
+        detection.device_type.isidentifier(),
+        f"device_type must be a torch device type such as 'cuda', not {detection.device_type!r}",
+    )
+    _require(bool(detection.devices), "a Detection needs a device; with none, return Unavailable")
+    indices = [device.index for device in detection.devices]
+    _require(indices == list(range(len(indices))), f"devices must count from 0, not {indices}")
+    _require(all(d.total_memory >= 0 for d in detection.devices), "total_memory is negative")
+
+
+def _check_recipe(recipe: Recipe) -> None:
+    _require(bool(recipe.steps), "a Recipe needs a step")
+    made: set[str] = set()
+    for step in recipe.steps:
+        _require(bool(step.command), "a Step needs a command")
+        _require(
+            bool(_FILE_NAME.fullmatch(step.output)) and step.output not in made,
+            f"a Step's output must be a plain file name of its own, not {step.output!r}",
+        )
+        _require(made.issuperset(step.needs), f"{step.output} needs what no earlier step makes")
+        made.add(step.output)
+
+
+def _require(condition: bool, rule: str) -> None:
+    if not condition:
+        raise Mismatch(rule)

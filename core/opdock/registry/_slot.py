@@ -1,0 +1,106 @@
+"""One backend's place in the registry: its plugin, and the latest answer of its probe."""
+
+import os
+import sys
+from typing import Any
+
+from opdock._log import warn_once
+from opdock.errors import OpdockError
+from opdock.hookspecs import CAPABILITIES, Broken, Capability, Detection, Sources, Unavailable
+from opdock.registry._backend import Backend
+from opdock.registry._plugin import Fault, Plugin, conform_result, guarded, import_target
+from opdock.registry._probe import Answer, Question, put
+
+
+class Slot:
+    def __init__(self, name: str, provider: str, target: str = "", local: object = None) -> None:
+        self.name, self.provider, self.target = name, provider, target
+        self.local = local  # a plugin that lives in this process, and so cannot be isolated
+        self._plugin: Plugin | None = None
+        self._backend: Backend | None = None
+        self._masks: dict[str, str | None] = {}
+
+    def question(
+        self, hook: str | None = None, arguments: dict[str, Any] | None = None
+    ) -> Question:
+        return Question(self.name, self.target, hook, arguments or {})
+
+    def plugin(self) -> Plugin:
+        """The plugin in this process. Call it only once the probe has passed."""
+        if self._plugin is None:
+            self._plugin = Plugin(import_target(self.target) if self.local is None else self.local)
+        return self._plugin
+
+    def answer_locally(self, question: Question) -> Answer:
+        try:
+            return Answer(put(question, self.plugin()))
+        except Fault as fault:
+            return Answer(fault=str(fault))
+
+    def known(self) -> Backend | None:
+        """The last result, unless a visibility variable has changed since and could still count."""
+        for variable, value in self._masks.items():
+            if os.environ.get(variable) != value and not self._torch_has_started():
+                return None
+        return self._backend
+
+    def _torch_has_started(self) -> bool:
+        detection = self._backend and self._backend.detection
+        module = sys.modules.get(f"torch.{detection.device_type}") if detection else None
+        return bool(getattr(module, "is_initialized", bool)())
+
+    def record(self, answer: Answer) -> Backend:
+        self._masks = {}
+        if answer.fault is not None:
+            return self.mark_broken(answer.fault, output=answer.output)
+        try:
+            with guarded("its probe"):
+                return self._record_survey(answer.value, answer.output)
+        except Fault as fault:
+            return self.mark_broken(str(fault), output=answer.output)
+
+    def _record_survey(self, survey: dict[str, Any], output: str) -> Backend:
+        result: Detection | Unavailable | Broken
+        result = conform_result("opdock_detect", survey["detection"])
+        if isinstance(result, Broken):
+            return self.mark_broken(result.reason, result.fix, output)
+        self._masks = {name: os.environ.get(name) for name in result.visibility_variables}
+        if isinstance(result, Unavailable):
+            fix = result.fix or "choose another backend"
+            return self._keep(state="unavailable", reason=result.reason, fix=fix, output=output)
+        silent = Capability(support="absent", reason=f"the {self.name} plugin does not claim it")
+        kernels = conform_result("opdock_kernels", survey["kernels"]) or {}
+        return self._keep(
+            state="ready",
+            reason=result.found or f"its plugin found {len(result.devices)} device(s)",
+            output=output,
+            detection=result,
+            capabilities=tuple(
+                dict.fromkeys(CAPABILITIES, silent)
+                | (conform_result("opdock_capabilities", claims) or {})
+                for claims in survey["capabilities"]
+            ),
+            kernels={op: k if isinstance(k, Sources) else None for op, k in kernels.items()},
+        )
+
+    def mark_broken(self, reason: str, fix: str = "", output: str = "") -> Backend:
+        fix = fix or f"repair or remove {self.provider}, or set OPDOCK_DISABLE={self.name}"
+        summary = f"the {self.name} backend is broken, and is skipped."
+        warn_once(str(OpdockError(summary, found=reason, fix=fix)))
+        self._masks = {}
+        return self._keep(state="broken", reason=reason, fix=fix, output=output)
+
+    def _keep(self, **facts: Any) -> Backend:
+        self._backend = Backend(
+            name=self.name, provider=self.provider, visibility_variables=tuple(self._masks), **facts
+        )
+        return self._backend
+
+    def disabled(self) -> Backend:
+        return Backend(
+            name=self.name,
+            provider=self.provider,
+            state="disabled",
+            reason="OPDOCK_DISABLE names it",
+            fix="remove it from OPDOCK_DISABLE",
+        )
