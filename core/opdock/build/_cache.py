@@ -1,0 +1,95 @@
+"""The cache: `v1/BACKEND-PLUGIN/OP/KEY/SHA256.EXT`.
+
+An artifact is named for its own digest and arrives by one atomic rename. So a reader needs no
+lock and no index, and whatever is cut short or damaged simply fails to match its name.
+"""
+
+import hashlib
+import os
+import re
+import stat
+from pathlib import Path
+
+from opdock import _settings
+from opdock._log import warn_once
+
+LAYOUT = "v1"
+
+
+def cache_folder() -> Path | None:
+    """Where builds are kept, or None if the default folder is missing or not safe to use."""
+    if named := _settings.cache_dir():
+        return Path(os.path.abspath(os.path.expanduser(named)))
+    base = os.environ.get("XDG_CACHE_HOME", "")
+    if not os.path.isabs(base):
+        base = os.path.expanduser("~/.cache")
+    if not os.path.isabs(base):
+        return None
+    folder = Path(base, "opdock")
+    if flaw := _flaw(folder) or _flaw(folder / LAYOUT):
+        warn_once(
+            f"the cache {folder} is not used, since {flaw} and so could plant code in it. "
+            "Make it private (chmod -R go-w), or name it in OPDOCK_CACHE_DIR to trust it"
+        )
+        return None
+    return folder
+
+
+def _flaw(folder: Path) -> str | None:
+    try:
+        status = folder.stat()
+    except OSError:
+        return None
+    if hasattr(os, "geteuid") and status.st_uid not in (0, os.geteuid()):
+        return "another user owns it"
+    if os.name == "posix" and status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        return "other users can write to it"
+    return None
+
+
+def op_folder(cache: Path, backend: str, provider: str, op: str) -> Path:
+    return cache / LAYOUT / _plain(f"{backend}-{provider}") / _plain(op)
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_.-]+", "-", name)[:100].lstrip(".")
+
+
+def make_folder(cache: Path, folder: Path) -> None:
+    if not _settings.cache_dir():  # a named cache may be shared, so there the umask decides
+        cache.mkdir(0o700, parents=True, exist_ok=True)
+        (cache / LAYOUT).mkdir(0o700, exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
+
+
+def has_built(folder: Path) -> bool:
+    """Whether this op's folder holds any entry. Locks and unfinished builds have a dot."""
+    try:
+        with os.scandir(folder) as entries:
+            return any("." not in entry.name for entry in entries)
+    except OSError:
+        return False
+
+
+def find(entry: Path) -> Path | None:
+    """The artifact of this entry whose bytes match its name."""
+    try:
+        names = sorted(os.listdir(entry))
+    except OSError:
+        return None
+    return next((entry / name for name in names if is_whole(entry / name)), None)
+
+
+def is_whole(artifact: Path) -> bool:
+    try:
+        return digest_of(artifact) == artifact.name.partition(".")[0]
+    except OSError:
+        return False
+
+
+def digest_of(file: Path) -> str:
+    digest = hashlib.sha256()
+    with open(file, "rb") as stream:
+        while block := stream.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()

@@ -1,0 +1,99 @@
+"""A cold build: take turns, compile in a private folder, publish by atomic rename."""
+
+import atexit
+import contextlib
+import os
+import shutil
+import tempfile
+import time
+from pathlib import Path
+
+from opdock.build import _cache, _failures, _inputs, _ninja
+from opdock.build._builder import Artifact, Job
+from opdock.build._progress import Progress
+from opdock.build._turns import take_turn
+from opdock.errors import BuildError
+
+WORK_SUFFIX = ".build"
+_ABANDONED_AFTER = 24 * 3600
+
+
+def build(job: Job) -> Artifact:
+    with Progress(job.title) as progress:
+        if job.cache and job.entry:
+            # A cache that is read-only or full costs only the keeping of the result.
+            with contextlib.suppress(OSError):
+                _cache.make_folder(job.cache, job.entry.parent)
+                return _build_shared(job, job.entry, progress)
+        try:
+            return _build_private(job, progress)
+        except OSError as error:
+            raise BuildError(
+                f"{job.title} cannot be built.",
+                found=f"no folder can hold the build: {error}",
+                fix="set OPDOCK_CACHE_DIR to a writable folder with free space",
+            ) from error
+
+
+def _build_shared(job: Job, entry: Path, progress: Progress) -> Artifact:
+    with take_turn(entry.with_suffix(".lock"), progress):
+        if path := _cache.find(entry):
+            return Artifact(path, "cached", job.recipe.toolchain)
+        _failures.raise_if_just_failed(entry)
+        _remove_abandoned(entry.parent)
+        work = Path(tempfile.mkdtemp(WORK_SUFFIX, f"{entry.name}.", entry.parent))
+        try:
+            built = _compile(job, work, entry.with_suffix(".log"), progress)
+            return Artifact(_publish(job, built, entry), "built", job.recipe.toolchain)
+        except BuildError as error:
+            _failures.record(entry, error)
+            raise
+        finally:
+            shutil.rmtree(work, ignore_errors=True)
+
+
+def _build_private(job: Job, progress: Progress) -> Artifact:
+    work = _private_folder()
+    built = _compile(job, work, work / "failure.log", progress)
+    return Artifact(built, "built", job.recipe.toolchain)
+
+
+def _compile(job: Job, work: Path, log: Path, progress: Progress) -> Path:
+    built = _ninja.run(job.title, job.recipe, work, log, progress)
+    return built.rename(work / (_cache.digest_of(built) + built.suffix))
+
+
+def _publish(job: Job, built: Path, entry: Path) -> Path:
+    """Return the path to load: the cache's if it can be read back, else a copy of our own."""
+    own_copy = built.read_bytes()
+    # A source that was edited during the build must not be filed under its old digest.
+    if _inputs.source_digest(job.sources) == job.content:
+        with contextlib.suppress(OSError):
+            entry.mkdir(exist_ok=True)
+            os.replace(built, entry / built.name)
+            _failures.forget(entry)
+        if _cache.is_whole(entry / built.name):
+            return entry / built.name
+    private = _private_folder() / built.name
+    private.write_bytes(own_copy)
+    return private
+
+
+def _private_folder() -> Path:
+    folder = tempfile.mkdtemp(prefix="opdock-")
+    owner = os.getpid()
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # not a forked child that exits first
+            shutil.rmtree(folder, ignore_errors=True)
+
+    return Path(folder)
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """Clear up after killed builds. A younger folder may be in use on another node."""
+    for work in folder.glob(f"*{WORK_SUFFIX}"):
+        with contextlib.suppress(OSError):
+            if time.time() - work.stat().st_mtime > _ABANDONED_AFTER:
+                shutil.rmtree(work)

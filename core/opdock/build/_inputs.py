@@ -1,0 +1,99 @@
+"""The address of a build: a digest of all that decides its result, found with no compiler."""
+
+import dataclasses
+import hashlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+
+from opdock.errors import BuildError
+from opdock.hookspecs import Recipe, Sources
+
+INCLUDE_DIR = os.path.realpath(os.path.join(os.path.dirname(os.path.dirname(__file__)), "include"))
+
+_INCLUDE = re.compile(rb'#[ \t]*include(?:_next)?[ \t]*(?:"([^"\n]+)"|<([^>\n]+)>|([A-Z_]\w*))')
+_HEADER_ENDINGS = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl")
+
+
+def with_core_headers(sources: Sources) -> Sources:
+    return dataclasses.replace(sources, include_dirs=(*sources.include_dirs, INCLUDE_DIR))
+
+
+def source_digest(sources: Sources) -> str:
+    """Covers the files, the headers that they can reach and the flags, but not where they lie.
+
+    `#if` is not evaluated, so a header that might be included counts. System headers belong to
+    the compiler's identity.
+    """
+    digest = hashlib.sha256(repr(tuple(sources.flags)).encode("utf-8", "backslashreplace"))
+    folders = [os.fspath(folder) for folder in sources.include_dirs]
+    pending = [os.fspath(file) for file in reversed(sources.files)]
+    seen = set()
+    while pending:
+        path = pending.pop()
+        try:
+            with open(path, "rb") as file:
+                status = os.fstat(file.fileno())
+                if (status.st_dev, status.st_ino) in seen:
+                    continue
+                seen.add((status.st_dev, status.st_ino))
+                text = file.read()
+        except OSError as error:
+            raise BuildError(
+                "a source file cannot be read.",
+                found=str(error),
+                fix="check the path, or reinstall the package that ships it",
+            ) from error
+        digest.update(b"%s\0%d\0%s" % (os.fsencode(os.path.basename(path)), len(text), text))
+        pending += _included_by(text, os.path.dirname(path), folders)
+    return digest.hexdigest()
+
+
+def _included_by(text: bytes, own_folder: str, folders: Sequence[str]) -> Iterator[str]:
+    for quoted, angled, macro in _INCLUDE.findall(text):
+        if macro:  # only a preprocessor could tell which header this is
+            yield from _every_header([own_folder, *folders])
+            continue
+        for folder in [own_folder, *folders] if quoted else folders:
+            path = os.path.join(folder, os.fsdecode(quoted or angled))
+            if os.path.isfile(path):
+                yield path
+
+
+def _every_header(folders: Sequence[str]) -> list[str]:
+    return [
+        os.path.join(parent, name)
+        for folder in folders
+        for parent, _, names in sorted(os.walk(folder))
+        for name in sorted(names)
+        if name.endswith(_HEADER_ENDINGS)
+    ]
+
+
+def build_key(content: str, sources: Sources, target: str, recipe: Recipe) -> str:
+    """`content` is the `source_digest`. Two installs of the same sources share one key."""
+    places = list(map(os.fspath, (*sources.files, *sources.include_dirs)))
+    longest_first = sorted(enumerate(places), key=lambda pair: -len(pair[1]))
+
+    def relocated(word: str) -> str:
+        for index, place in longest_first:
+            word = word.replace(place, f"\0{index}")
+        return word
+
+    facts = (
+        content,
+        target,
+        os.uname().machine if hasattr(os, "uname") else "",
+        [([relocated(word) for word in step.command], step.output) for step in recipe.steps],
+        [_identity(tool) for tool in recipe.tools],
+        [(name, os.environ.get(name)) for name in recipe.variables],
+    )
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
+
+
+def _identity(tool: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(tool)
+    except OSError:
+        return None
+    return status.st_size, int(status.st_mtime)  # image layers drop parts of a second

@@ -1,0 +1,43 @@
+"""A lock that only saves duplicate work: results are right without it.
+
+The kernel holds it, so it ends with its process. There is no fallback to a marker file, which is
+what outlives a killed build and hangs the next.
+"""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from opdock.build._progress import Progress
+
+#: A holder can be stopped or stuck. After this many seconds the waiter builds for itself.
+PATIENCE = 600.0
+
+
+@contextlib.contextmanager
+def take_turn(lock: Path, progress: Progress) -> Iterator[None]:
+    try:
+        import fcntl
+    except ImportError:
+        yield
+        return
+    descriptor = os.open(lock, os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        give_up = time.monotonic() + PATIENCE
+        while time.monotonic() < give_up:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                progress.show("waiting for another process to build")
+                time.sleep(0.02)
+                continue
+            except OSError:  # this file system has no locks
+                pass
+            break
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough if a fork shares it
+        os.close(descriptor)
