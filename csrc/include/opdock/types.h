@@ -1,0 +1,39 @@
+// Types for every compiler. NVRTC and hiprtc have no standard headers, so none is included.
+#pragma once
+
+#if defined(__CUDACC__) || defined(__HIPCC__) || defined(__HIPCC_RTC__)
+#define OPDOCK_INLINE __device__ inline __attribute__((always_inline))
+#else
+#define OPDOCK_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace opdock {
+
+using i32 = int;
+using i64 = long long;
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+// The numbers are those of opdock.ops._dtypes.
+enum class DType : u8 { f32 = 0, bf16 = 1, f16 = 2 };
+
+OPDOCK_INLINE constexpr int size_of(DType dtype) { return dtype == DType::f32 ? 4 : 2; }
+
+template <class To, class From>
+OPDOCK_INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From), "bit_cast needs types of one size");
+  To to;
+#if defined(__CUDACC_RTC__) && !defined(__clang__)
+  memcpy(&to, &from, sizeof to);
+#else
+  __builtin_memcpy(&to, &from, sizeof to);
+#endif
+  return to;
+}
+
+// The shared maths is written over a type F and its bits U. They are float and u32 on a GPU, and
+// vectors of those on the CPU, where comparisons and `?:` work lane by lane.
+
+}  // namespace opdock

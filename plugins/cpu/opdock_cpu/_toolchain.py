@@ -1,0 +1,134 @@
+"""gcc and clang. Finding one and writing its commands starts no process; only `survey` does."""
+
+import os
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from opdock import Recipe, Sources, Step, Toolchain, Unavailable
+from opdock_cpu._levels import LEVELS
+from opdock_cpu._processor import machine
+
+_NAMES = ("c++", "g++", "clang++")
+_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "COMPILER_PATH", "GCC_EXEC_PREFIX")
+_FLAGS = (
+    "-std=c++17",
+    "-O2",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-fno-math-errno",
+    "-ffp-contract=off",  # every compiler and level then rounds alike
+)
+# With --as-needed, a kernel that uses nothing of libstdc++ does not depend on it.
+_LINK_FLAGS = ("-shared", "-Wl,--as-needed", "-Wl,-z,defs")
+
+
+class Compiler(NamedTuple):
+    words: tuple[str, ...]  # more than one for "ccache g++"
+    found: str
+    rejected: str = ""
+
+
+def _candidates() -> Iterator[Compiler]:
+    """`CXX` alone if it is set: a compiler that was asked for is never replaced."""
+    if setting := os.environ.get("CXX", "").strip():
+        yield _from_setting(setting)
+        return
+    seen = set()
+    for name in _NAMES:
+        if (path := _which(name)) and os.path.realpath(path) not in seen:
+            seen.add(os.path.realpath(path))
+            yield Compiler((path,), "on PATH")
+
+
+def _from_setting(setting: str) -> Compiler:
+    try:
+        # A path with spaces in it is taken whole, quoted or not.
+        words = [setting] if _which(setting) else shlex.split(setting)
+    except ValueError as error:
+        return Compiler((setting,), "CXX", f"CXX={setting!r} cannot be split into words: {error}")
+    if not (program := words and _which(os.path.expanduser(words[0]))):
+        return Compiler((setting,), "CXX", f"CXX={setting!r} names no program that can be run")
+    return Compiler((program, *words[1:]), "CXX")
+
+
+def _which(name: str) -> str | None:
+    path = shutil.which(name)
+    return os.path.abspath(path) if path else None
+
+
+def recipes(sources: Sources, target: str) -> list[Recipe] | Unavailable:
+    levels = LEVELS.get(machine()) if sys.platform == "linux" else None
+    if levels is None:
+        return Unavailable(
+            reason=f"there are no native kernels for {sys.platform} on {machine()}",
+            fix="use Linux on x86-64 or aarch64; elsewhere the torch references serve",
+        )
+    if target not in levels:
+        return Unavailable(
+            reason=f"{target!r} is not an instruction level of {machine()}",
+            fix=f"choose from {', '.join(levels)}",
+        )
+    compilers = list(_candidates())
+    if not compilers:
+        return Unavailable(
+            reason=f"there is no C++ compiler: CXX is not set, and PATH has no {', '.join(_NAMES)}",
+            fix="install g++ or clang (apt install g++), or set CXX",
+        )
+    if compilers[0].rejected:
+        return Unavailable(reason=compilers[0].rejected, fix="correct CXX, or unset it")
+    return [_recipe(compiler, sources, levels[target].flags) for compiler in compilers]
+
+
+def _recipe(compiler: Compiler, sources: Sources, level_flags: tuple[str, ...]) -> Recipe:
+    includes = [f"-I{os.fspath(folder)}" for folder in sources.include_dirs]
+    command = [*compiler.words, *_FLAGS, *level_flags, *includes, *sources.flags]
+    objects = [
+        Step(command=[*command, "-c", os.fspath(file), "-o", f"{n}.o"], output=f"{n}.o")
+        for n, file in enumerate(sources.files)
+    ]
+    names = [step.output for step in objects]
+    link = [*compiler.words, *_LINK_FLAGS, *names, *sources.flags, "-o", "kernel.so"]
+    return Recipe(
+        toolchain=shlex.join(compiler.words),
+        steps=[*objects, Step(command=link, output="kernel.so", needs=names)],
+        tools=[path for word in compiler.words if (path := _which(word))],
+        variables=_VARIABLES,
+    )
+
+
+def survey() -> list[Toolchain]:
+    return [_examine(compiler) for compiler in _candidates()]
+
+
+def _examine(compiler: Compiler) -> Toolchain:
+    # Predefined macros read the same in every locale, which `--version` does not.
+    macros, rejected = ({}, compiler.rejected) if compiler.rejected else _macros(compiler)
+    is_clang = "__clang__" in macros
+    parts = ("__clang_major__", "__clang_minor__") if is_clang else ("__GNUC__", "__GNUC_MINOR__")
+    if not rejected and parts[0] not in macros:
+        rejected = "it is neither gcc nor clang"
+    return Toolchain(
+        name="c++" if rejected else "clang" if is_clang else "gcc",
+        path=shlex.join(compiler.words),
+        version=".".join(macros[part] for part in parts if part in macros),
+        found=compiler.found,
+        rejected=rejected,
+    )
+
+
+def _macros(compiler: Compiler) -> tuple[dict[str, str], str]:
+    import subprocess
+
+    command = [*compiler.words, "-std=c++17", "-x", "c++", "-dM", "-E", os.devnull]
+    try:
+        done = subprocess.run(command, capture_output=True, timeout=20, check=False)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return {}, str(error)
+    if done.returncode != 0:
+        said = done.stderr.decode("utf-8", "replace").strip().partition("\n")[0]
+        return {}, f"it cannot compile C++17 (status {done.returncode}) {said}".strip()
+    return dict(re.findall(r"#define (\w+) (\S+)", done.stdout.decode("utf-8", "replace"))), ""
