@@ -12,7 +12,7 @@ from opdock import _process  # noqa: F401  (notes which process imported opdock,
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from opdock import host, ops, optim
+    from opdock import flops, host, ops, optim, remote
     from opdock.accelerator import Accelerator, get_accelerator, set_accelerator, use_accelerator
     from opdock.errors import BackendUnavailableError, BuildError, OpdockError
     from opdock.hookspecs import (
@@ -45,17 +45,19 @@ __all__ = [
     "Toolchain",
     "Unavailable",
     "backends",
+    "flops",
     "get_accelerator",
     "hookimpl",
     "host",
     "ops",
     "optim",
     "register_backend",
+    "remote",
     "set_accelerator",
     "use_accelerator",
 ]
 
-_SUBMODULES = ("host", "ops", "optim")
+_SUBMODULES = ("flops", "host", "ops", "optim", "remote")
 # Lightest first, so that a plugin which needs only the contract imports nothing else.
 _HOMES = ("errors", "hookspecs", "registry", "accelerator")
 

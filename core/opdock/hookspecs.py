@@ -12,9 +12,12 @@ checked against the annotations below. A plugin that raises, exits, crashes, han
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import pluggy
+
+if TYPE_CHECKING:
+    from opdock.remote import Runner
 
 #: A plugin may set `OPDOCK_CONTRACT` to the version that it needs. Under an older opdock it is
 #: `unavailable`, and none of its hooks is called.
@@ -152,3 +155,12 @@ class Hooks:
     @hookspec(firstresult=True)
     def opdock_libraries(self) -> Mapping[str, str] | None:
         """Give the versions of vendor libraries, such as `{"nccl": "2.28.9"}`. Runs in a probe."""
+
+
+class RunnerHooks:
+    """For plugins in the entry-point group `opdock.runners`, which serve `opdock run --on NAME`."""
+
+    @hookspec(firstresult=True)
+    def opdock_runner(self) -> "Runner":
+        """Give the runner. Runs in the command's own process, and only for the runner named."""
+        raise NotImplementedError

@@ -2,6 +2,7 @@
 
 from opdock.registry._backend import Backend
 from opdock.registry._choice import Choice, choose
+from opdock.registry._discovery import find_entries
 from opdock.registry._registry import (
     Registration,
     ask,
@@ -22,6 +23,7 @@ __all__ = [
     "backend_for",
     "backends",
     "choose",
+    "find_entries",
     "register_backend",
     "revision",
     "usable_backend",
