@@ -16,7 +16,7 @@ using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
 
-// The numbers are those of opdock.ops._dtypes.
+// The numbers are those of opdock.ops._tensors.
 enum class DType : u8 { f32 = 0, bf16 = 1, f16 = 2 };
 
 OPDOCK_INLINE constexpr int size_of(DType dtype) { return dtype == DType::f32 ? 4 : 2; }

@@ -1,0 +1,17 @@
+"""Ops that run a native kernel for their tensors' device, and a torch reference otherwise."""
+
+from opdock.ops._adam import AdamOptions, adam
+from opdock.ops._grad_norm import grad_norm
+from opdock.ops._loading import LoadedOp, load
+from opdock.ops._table import Row, StepOptions, TensorTable
+
+__all__ = [
+    "AdamOptions",
+    "LoadedOp",
+    "Row",
+    "StepOptions",
+    "TensorTable",
+    "adam",
+    "grad_norm",
+    "load",
+]

@@ -1,0 +1,60 @@
+"""The `grad_norm` op: the 2-norm of many tensors taken together. Its kernel sums the squares."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opdock.ops import _library, _step
+from opdock.ops._batch import KernelFor
+from opdock.ops._op import Kernel, Op
+from opdock.ops._table import TensorTable
+
+
+def _reference(table: TensorTable) -> Tensor:
+    total = None
+    for grad in table.grads:
+        parts = torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad
+        precision = torch.float32 if grad.is_mps else torch.float64
+        norm: Any = torch.linalg.vector_norm(parts, dtype=precision)
+        if hasattr(norm, "full_tensor"):  # a DTensor's norm is still spread over its shards
+            norm = norm.full_tensor()
+        total = norm.square() if total is None else total + norm.square()
+    assert total is not None
+    return total  # type: ignore[no-any-return]
+
+
+def _bind(library: Any) -> Kernel:
+    return library.sum_of_squares("opdock_grad_norm")  # type: ignore[no-any-return]
+
+
+def root_of_sum(squares: Sequence[Tensor]) -> Tensor:
+    """Join the kernels' results on one device: not the CPU if there is another, so none waits."""
+    if not squares:
+        return torch.zeros((), dtype=torch.float64, device="cpu")
+    total, *rest = sorted(squares, key=lambda each: each.is_cpu)
+    for square in rest:
+        total = total + (square if square.is_cpu else square.to(total.device, non_blocking=True))
+    return total.sqrt()
+
+
+def _call(kernel_for: KernelFor, grads: Sequence[Tensor]) -> Tensor:
+    with torch.no_grad():
+        return root_of_sum(_step.batch_of_lists(grads, {}).read(kernel_for, _reference)).float()
+
+
+def _fake(grads: Sequence[Tensor]) -> Tensor:
+    device = next((grad.device for grad in grads if not grad.is_cpu), "cpu")
+    return torch.empty((), dtype=torch.float32, device=device)
+
+
+def grad_norm(grads: Sequence[Tensor]) -> Tensor:
+    """Return the 2-norm of all these tensors' elements, as a 0-d fp32 tensor."""
+    run = torch.ops.opdock.grad_norm if torch.compiler.is_compiling() and grads else _eager
+    return run(grads)  # type: ignore[no-any-return]
+
+
+_eager = _library.register("grad_norm(Tensor[] grads) -> Tensor", _call, _fake)
+
+OP = Op("grad_norm", _call, grad_norm, _reference, _bind)

@@ -1,0 +1,84 @@
+"""Calls CPU kernels through their C ABI, on torch's own threads."""
+
+import ctypes
+import functools
+import os
+import struct
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from opdock import _process
+from opdock.errors import BuildError
+from opdock.ops._table import StepOptions, TensorTable
+
+# Taking the GIL back from a busy thread can cost more than a small kernel does.
+_RELEASE_GIL_FROM = 1 << 18
+
+
+class HostLibrary:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        try:
+            self._holding_gil = ctypes.PyDLL(os.fspath(path))
+            self._releasing_gil = ctypes.CDLL(os.fspath(path))
+        except OSError as error:
+            raise BuildError(
+                "a built kernel cannot be loaded.",
+                found=str(error),
+                fix="check that CXX builds for this machine, and that OPDOCK_CACHE_DIR is on a "
+                "file system that is not mounted noexec",
+            ) from error
+
+    def optimizer(self, name: str) -> Callable[..., None]:
+        """The function that `run_optimizer` in csrc/cpu/optimizer.h backs."""
+        function = self._table_function(name, None)
+
+        def run(table: TensorTable, step: StepOptions, lr: float, options: bytes) -> None:
+            if not step.should_skip():
+                factor = struct.pack("fi", _as_float32(step.grad_factor), step.stochastic_rounding)
+                function(table, factor, struct.pack("d", lr) + options)
+
+        return run
+
+    def sum_of_squares(self, name: str) -> Callable[[TensorTable], torch.Tensor]:
+        function = self._table_function(name, ctypes.c_double)
+        return lambda table: torch.scalar_tensor(function(table), dtype=torch.float64, device="cpu")
+
+    def _table_function(self, name: str, result: type | None) -> Callable[..., float]:
+        try:
+            holding, releasing = self._holding_gil[name], self._releasing_gil[name]
+        except AttributeError as error:
+            raise BuildError(
+                "a built kernel cannot be used.",
+                found=f"{self._path} does not export {name}",
+                fix="mark the function with OPDOCK_EXPORT",
+            ) from error
+        holding.restype = releasing.restype = result
+
+        def call(table: TensorTable, *arguments: bytes) -> float:
+            arrays = (table.ends, table.kinds, table.grad_addresses, table.written_addresses)
+            header = struct.pack("qPPPP", len(table.ends), *(a.buffer_info()[0] for a in arrays))
+            function = releasing if table.ends[-1] >= _RELEASE_GIL_FROM else holding
+            return function(_threads(), header, *arguments)  # type: ignore[no-any-return]
+
+        return call
+
+
+def _as_float32(value: float | torch.Tensor) -> float:
+    return ctypes.c_float(float(value)).value  # gives infinity where struct would raise
+
+
+def _threads() -> bytes:
+    entry = _gomp_parallel()
+    # OpenMP's threads do not survive a fork, and waiting for them would never end.
+    count = torch.get_num_threads() if entry and not _process.is_forked() else 1
+    return struct.pack("Pq", entry, count)
+
+
+@functools.cache
+def _gomp_parallel() -> int:
+    """Looked up among torch's own dependencies. GNU's, LLVM's and Intel's runtimes all have it."""
+    function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    return (function and ctypes.cast(function, ctypes.c_void_p).value) or 0

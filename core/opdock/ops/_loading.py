@@ -1,0 +1,122 @@
+"""Finds an op's kernel: the plugin's callable, a cached or new build, or else the reference."""
+
+from typing import Any, Literal
+
+import torch
+
+from opdock import _settings, build, registry
+from opdock._locks import ForkSafeLock
+from opdock._log import warn_once
+from opdock.errors import BuildError, OpdockError
+from opdock.hookspecs import Device
+from opdock.ops._host import HostLibrary
+from opdock.ops._op import Kernel, Op, declaration
+
+Origin = Literal["prebuilt", "cached", "built", "plugin", "reference"]
+
+
+class LoadedOp:
+    """An op, ready for one kind of device. Call it as you would `opdock.ops.NAME`."""
+
+    def __init__(
+        self, op: Op, kernel: Kernel, origin: Origin, device_type: str, reason: str = ""
+    ) -> None:
+        self._op = op
+        self.name = op.name
+        self.kernel = kernel  # takes checked arguments, as the op's reference does
+        self.origin = origin
+        self.device_type = device_type
+        self.reason = reason  # why it is the reference
+
+    @property
+    def native(self) -> bool:
+        return self.origin != "reference"
+
+    def __repr__(self) -> str:
+        return f"<LoadedOp {self.name} for {self.device_type}: {self.origin}>"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self._op.function(*args, **kwargs)
+        return self._op.call(self._for_device, *args, **kwargs)
+
+    def _for_device(self, device: torch.device) -> Kernel:
+        if device.type != self.device_type:
+            raise ValueError(
+                f"this {self.name} was loaded for {self.device_type} tensors, not for {device}; "
+                f"opdock.ops.{self.name} takes any device"
+            )
+        return self.kernel if device.type == "cpu" else load(self.name, device).kernel
+
+
+_lock = ForkSafeLock()
+_by_target: dict[tuple[str, str, str, int], LoadedOp] = {}
+_by_device: dict[tuple[str, torch.device, int], LoadedOp] = {}
+
+
+def load(name: str, device: torch.device | str = "cpu") -> LoadedOp:
+    """Load the op that runs for tensors on `device`. Only that device's backend is probed."""
+    if not isinstance(device, torch.device):
+        device = torch.device(device)
+    key = name, device, registry.revision()
+    if key not in _by_device:
+        _by_device[key] = _load_for_tensors(name, device)
+    return _by_device[key]
+
+
+def _load_for_tensors(name: str, device: torch.device) -> LoadedOp:
+    op = declaration(name)
+    if device.type == "meta":
+        return LoadedOp(op, op.reference, "reference", "meta", "meta tensors hold no data")
+    backend = registry.backend_for(device.type)
+    if backend is None or backend.detection is None:
+        return _fall_back(op, device.type, _no_plugin(device.type))
+    devices = backend.detection.devices
+    # torch may count more devices than the probe did, if a mask changed after torch started.
+    return load_op(name, backend, devices[min(device.index or 0, len(devices) - 1)])
+
+
+def load_op(name: str, backend: registry.Backend, device: Device) -> LoadedOp:
+    op = declaration(name)
+    assert backend.detection is not None
+    device_type = backend.detection.device_type
+    key = name, backend.name, device.arch, registry.revision()
+    with _lock():
+        if key not in _by_target:
+            try:
+                _by_target[key] = LoadedOp(op, *_native(op, backend, device), device_type)
+            except OpdockError as error:
+                _by_target[key] = _fall_back(op, device_type, error)
+        return _by_target[key]
+
+
+def _native(op: Op, backend: registry.Backend, device: Device) -> tuple[Kernel, Origin]:
+    assert backend.detection is not None
+    if backend.name == "generic":
+        raise _no_plugin(backend.detection.device_type)
+    if op.name not in backend.kernels:
+        raise BuildError(
+            f"the {backend.name} backend has no kernel for it.",
+            fix=f"see whether a newer version than {backend.provider} has one",
+        )
+    sources = backend.kernels[op.name]
+    if sources is None:
+        return registry.ask(backend.name, "opdock_kernels", isolated=False)[op.name], "plugin"
+    artifact = build.obtain(backend, op.name, sources, device.arch)
+    return op.bind(HostLibrary(artifact.path)), artifact.origin
+
+
+def _no_plugin(device_type: str) -> OpdockError:
+    return BuildError(
+        f"no working plugin serves {device_type} tensors.",
+        fix="install opdock with the extra for this device (cpu, cuda or rocm), "
+        "or see `opdock report` for why the installed plugin cannot be used",
+    )
+
+
+def _fall_back(op: Op, device_type: str, cause: OpdockError) -> LoadedOp:
+    if _settings.require_native():
+        summary = f"{op.name} is not native, and OPDOCK_REQUIRE_NATIVE is set: {cause.summary}"
+        raise BuildError(summary, found=cause.found, fix=cause.fix) from cause
+    warn_once(f"{op.name} runs on its slower torch reference: {cause}")
+    return LoadedOp(op, op.reference, "reference", device_type, str(cause))

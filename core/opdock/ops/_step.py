@@ -1,0 +1,102 @@
+"""What the optimizer ops share: the frame of their references, and their arguments' checks."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from opdock.errors import OpdockError
+from opdock.ops import _rounding, _tensors
+from opdock.ops._batch import Batch
+from opdock.ops._table import Row, StepOptions, TensorTable
+
+#: (parameter, gradient, states, step number) -> (new parameter, new states), changing nothing.
+Maths = Callable[[Tensor, Tensor, list[Tensor], int], tuple[Tensor, list[Tensor]]]
+
+
+def reference_step(table: TensorTable, options: StepOptions, maths: Maths) -> None:
+    if options.should_skip():
+        return
+    for row in table:
+        _reference_row(row, options, maths)
+
+
+def _reference_row(row: Row, options: StepOptions, maths: Maths) -> None:
+    assert row.step is not None
+    param, *states = (_as_real(tensor) for tensor in (row.param, *row.states))
+    grad = _as_real(row.grad.resolve_conj())
+    is_wide = any(tensor.dtype == torch.float64 for tensor in (param, *states))
+    precision = torch.float64 if is_wide else torch.float32
+    factor = options.grad_factor
+    if isinstance(factor, Tensor):
+        factor = factor.to(param.device).reshape(())
+    # A differentiable step must not overwrite the values that autograd saves.
+    copy = torch.is_grad_enabled()
+    step = 1 if row.step.is_meta else min(int(row.step.item()) + 1, 1 << 24)
+    new_param, new_states = maths(
+        param.to(precision, copy=copy),
+        grad.to(precision) * factor,
+        [state.to(precision, copy=copy) for state in states],
+        step,
+    )
+    if options.stochastic_rounding and _tensors.is_plain(param):
+        random = _rounding.noise(param, row.place, step)
+        new_param = _rounding.round_stochastically(new_param, random >> 16, param.dtype)
+        new_states = [
+            _rounding.round_stochastically(new, random & 0xFFFF, old.dtype)
+            for new, old in zip(new_states, states, strict=True)
+        ]
+    for old, new in zip((param, *states), (new_param, *new_states), strict=True):
+        old.copy_(new)
+    row.step.detach().fill_(step)
+
+
+def _as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def check_rounding(params: Sequence[Tensor]) -> None:
+    for param in params:
+        if not (_tensors.is_plain(param) or param.is_meta):
+            raise OpdockError(
+                f"stochastic_rounding needs plain tensors, not {type(param).__name__}.",
+                fix="turn it off for these parameters",
+            )
+
+
+def number(name: str, value: object, below: float = math.inf, least: float = 0.0) -> float:
+    """A hyperparameter as a float, whether it came as a number or as a tensor of one."""
+    is_one = value.numel() == 1 if isinstance(value, Tensor) else hasattr(value, "__float__")
+    if not is_one:
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    result = float(value.detach() if isinstance(value, Tensor) else value)  # type: ignore[arg-type]
+    if not (least <= result < below or result == below == math.inf):
+        wanted = f"at least {least:g}" + (f" and below {below:g}" if below < math.inf else "")
+        raise ValueError(f"{name} must be {wanted}, not {result}")
+    return result
+
+
+def learning_rate(value: object) -> float | Tensor:
+    """A tensor stays one if reading it would wait for a device, or cut it off from autograd."""
+    if (
+        isinstance(value, Tensor)
+        and value.numel() == 1
+        and (value.requires_grad or not value.is_cpu)
+    ):
+        return value
+    # A schedule that ends at zero can pass it by a rounding error.
+    return number("lr", value, least=-math.inf)
+
+
+def batch_of_lists(grads: Sequence[Tensor], written: Mapping[str, Sequence[Tensor]]) -> Batch:
+    """Check an op's lists of tensors. `written` is in the order of a table's columns."""
+    for name, column in {"grads": grads, **written}.items():
+        if not isinstance(column, list | tuple):
+            raise TypeError(f"{name} must be a list of tensors, not {type(column).__name__}")
+        if len(column) != len(grads):
+            raise ValueError(f"{name} has {len(column)} tensors, but grads has {len(grads)}")
+    names = [*written, "grads"]
+    tensors = [tensor for column in written.values() for tensor in column]
+    table = TensorTable(grads, tensors, range(len(grads)))
+    return Batch(table, lambda row, column: f"{names[column]}[{row}]")

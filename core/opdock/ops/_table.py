@@ -1,0 +1,93 @@
+"""Many tensors, checked once, in the form that multi-tensor kernels take.
+
+A `TensorTable` that exists is safe to hand to a kernel: its tensors are plain and dense, those of
+a row lie in one order, and none that is written overlaps another. `Batch` makes them.
+"""
+
+from array import array
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from opdock.ops._tensors import NATIVE_DTYPES
+
+
+class Row(NamedTuple):
+    """One parameter's tensors. An op that only reads gradients has just `grad`, in both places."""
+
+    param: Tensor
+    grad: Tensor
+    step: Tensor | None  # the count of steps taken so far, which the kernel advances
+    states: Sequence[Tensor]
+    place: int  # in its optimizer; seeds stochastic rounding
+
+
+class StepOptions(NamedTuple):
+    """What every optimizer's step shares. Tensors stay on their device, so nothing waits."""
+
+    grad_factor: float | Tensor = 1.0  # unscaling, clipping and `maximize`, in one
+    skip: Tensor | None = None  # not zero: change nothing
+    stochastic_rounding: bool = False
+
+    def should_skip(self) -> bool:
+        return self.skip is not None and bool(self.skip)
+
+
+class TensorTable:
+    """Columns of tensors on one device. Iterating gives each `Row`."""
+
+    def __init__(
+        self,
+        grads: Sequence[Tensor],
+        written: Sequence[Tensor],
+        places: Sequence[int],
+    ) -> None:
+        self.grads = grads
+        self.written = written  # the columns end to end: parameters, step counts, each state
+        self.places = places
+
+    @property
+    def device(self) -> torch.device:
+        return self.grads[0].device
+
+    @classmethod
+    def of(cls, rows: Sequence[Row]) -> "TensorTable":
+        columns = zip(*(written_by(row) for row in rows), strict=True)
+        written = [tensor for column in columns for tensor in column]
+        return cls([row.grad for row in rows], written, [row.place for row in rows])
+
+    def __len__(self) -> int:
+        return len(self.grads)
+
+    def __iter__(self) -> Iterator[Row]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, index: int) -> Row:
+        grad, place = self.grads[index], self.places[index]
+        if not self.written:
+            return Row(grad, grad, None, (), place)
+        param, step, *states = self.written[index % len(self) :: len(self)]
+        return Row(param, grad, step, states, place)
+
+    def pack(self) -> "TensorTable":
+        """Fill the arrays that native kernels read."""
+        rows = list(self)
+        self.ends = array("q", accumulate(row.grad.numel() for row in rows))
+        self.kinds = array("Q", map(_kind, rows))
+        self.grad_addresses = array("Q", map(Tensor.data_ptr, self.grads))
+        self.written_addresses = array("Q", map(Tensor.data_ptr, self.written))
+        return self
+
+
+def written_by(row: Row) -> tuple[Tensor, ...]:
+    return () if row.step is None else (row.param, row.step, *row.states)
+
+
+def _kind(row: Row) -> int:
+    """RowKind in opdock/multi_tensor.h."""
+    state = row.states[0] if row.states else row.param
+    param, grad, kept = (NATIVE_DTYPES[each.dtype] for each in (row.param, row.grad, state))
+    return param | grad << 8 | kept << 16 | (row.place & 0xFFFFFFFF) << 32

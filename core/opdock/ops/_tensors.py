@@ -1,0 +1,87 @@
+"""What must be true of a tensor before its address may be taken."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from opdock.errors import OpdockError
+
+#: The numbers are those of DType in opdock/types.h.
+NATIVE_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """False for subclasses such as DTensor, and for wrappers that have no memory of their own."""
+    return (
+        type(tensor) in _PLAIN_TYPES
+        and not tensor.is_meta
+        and not tensor._is_zerotensor()
+        and not torch._is_functional_tensor(tensor)
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the elements fill one run of memory, in some order of the dimensions."""
+    if tensor.is_contiguous():
+        return True
+    expected = 1
+    for stride, size in sorted(_walked(tensor)):
+        if stride != expected:
+            return False
+        expected *= size
+    return True
+
+
+def same_order(first: Tensor, second: Tensor) -> bool:
+    """For tensors of one shape: whether equal indices lie at equal distances from the start."""
+    return first.stride() == second.stride() or _walked(first) == _walked(second)
+
+
+def _walked(tensor: Tensor) -> list[tuple[int, int]]:
+    pairs = zip(tensor.stride(), tensor.shape, strict=True)
+    return [(stride, size) for stride, size in pairs if size != 1]
+
+
+def span(tensor: Tensor) -> int:
+    """The bytes from the first element to the end of the last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    return (1 + sum(stride * (size - 1) for stride, size in _walked(tensor))) * tensor.itemsize
+
+
+def check(tensor: object, what: str, written: bool) -> None:
+    """Raise unless torch itself could do arithmetic on this tensor."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{what} must be a tensor, not {type(tensor).__name__}")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise OpdockError(
+            f"{what} is sparse or nested, which this op does not support.",
+            fix="make it dense, or use torch.optim.SparseAdam for sparse gradients",
+        )
+    if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.itemsize == 1:
+        raise TypeError(
+            f"{what} must hold floating-point numbers of 16 bits or more, not {tensor.dtype}"
+        )
+    if not is_plain(tensor) or tensor.numel() == 0:
+        return
+    if tensor.untyped_storage().nbytes() < tensor.storage_offset() * tensor.itemsize + span(tensor):
+        raise ValueError(f"{what} has had its storage freed or shrunk; restore it first")
+    if written and any(stride == 0 for stride, _ in _walked(tensor)):
+        raise ValueError(f"{what} is expanded, so its elements share memory; clone it first")
+    if written and tensor.is_inference() and not torch.is_inference_mode_enabled():
+        raise ValueError(f"{what} was made in inference mode and cannot be changed; clone it first")
+
+
+def guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A test that other tensors match these in all but their addresses and values."""
+    try:  # torch's own, in C++, is several times faster than anything possible in Python
+        return torch._C._dynamo.guards.TensorGuards(  # type: ignore[no-any-return]
+            *tensors,
+            dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],
+            dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],
+        ).check
+    except (AttributeError, TypeError):
+        return lambda *others: False  # then every call checks its tensors in full

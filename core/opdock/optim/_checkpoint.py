@@ -1,0 +1,77 @@
+"""Loads a state dict without torch's cast of all state to its parameter's dtype.
+
+torch still does the loading, so its hooks and its checks of the groups apply. The tensors are
+taken out after the user's pre-hooks, and put back before the user's post-hooks.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from opdock.optim._group import state_dtype_for, step_for
+
+if TYPE_CHECKING:
+    from opdock.optim._optimizer import MultiTensorOptimizer
+
+
+def load(optimizer: "MultiTensorOptimizer", state_dict: dict[str, Any]) -> None:
+    restored: dict[Tensor, dict[str, Tensor]] = {}
+
+    def take_out(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+        if not {"state", "param_groups"} <= saved.keys():
+            raise ValueError(
+                "this is not an optimizer's state dict: it lacks 'state' or 'param_groups'"
+            )
+        ours, theirs = optimizer.param_groups, saved["param_groups"]
+        if [len(group["params"]) for group in ours] != [len(group["params"]) for group in theirs]:
+            return saved  # torch reports this
+        groups, rest = [], dict(saved["state"])
+        for group, saved_group in zip(ours, theirs, strict=True):
+            merged = {name: group[name] for name in optimizer.defaults} | saved_group
+            optimizer._options(merged)
+            groups.append(merged)
+            for param, key in zip(group["params"], saved_group["params"], strict=True):
+                if held := saved["state"].get(key):
+                    restored[param] = _restore(optimizer, merged, param, key, held)
+                    rest[key] = {k: v for k, v in held.items() if k not in restored[param]}
+        return {**saved, "state": rest, "param_groups": groups}
+
+    def put_back(_: Optimizer) -> None:
+        for param, tensors in restored.items():
+            optimizer.state[param].update(tensors)
+
+    with (
+        optimizer.register_load_state_dict_pre_hook(take_out),
+        optimizer.register_load_state_dict_post_hook(put_back, prepend=True),
+    ):
+        Optimizer.load_state_dict(optimizer, state_dict)
+
+
+def _restore(
+    optimizer: "MultiTensorOptimizer",
+    group: dict[str, Any],
+    param: Tensor,
+    key: object,
+    held: dict[str, Any],
+) -> dict[str, Tensor]:
+    names = optimizer._state_names(group)
+    if missing := [name for name in ("step", *names) if name not in held]:
+        raise ValueError(
+            f"the saved state of parameter {key!r} lacks {', '.join(missing)}; "
+            f"load a state dict that {type(optimizer).__name__} wrote"
+        )
+    dtype = state_dtype_for(param, group["state_dtype"])
+    tensors = {"step": step_for(held["step"], param)}
+    for name in names:
+        saved = held[name]
+        if getattr(saved, "shape", None) != param.shape:
+            raise ValueError(
+                f"the saved {name} of parameter {key!r} has shape {getattr(saved, 'shape', None)}, "
+                f"but the parameter has {param.shape}; load the checkpoint of this model"
+            )
+        # A loader that filled our own tensors in place needs no second copy of them.
+        is_ours = saved is optimizer.state.get(param, {}).get(name) and saved.dtype == dtype
+        tensors[name] = saved if is_ours else torch.empty_like(param, dtype=dtype).copy_(saved)
+    return tensors

@@ -1,0 +1,117 @@
+"""Gathers one parameter group's tensors for a step, and remembers that they were checked."""
+
+from collections.abc import Mapping, MutableMapping, Sequence
+from operator import attrgetter, itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opdock.ops import _step, _tensors
+from opdock.ops._batch import Batch
+from opdock.ops._table import TensorTable
+
+State = MutableMapping[Tensor, Any]
+_grad = attrgetter("grad")
+
+
+class GroupWork:
+    def __init__(self, number: int) -> None:
+        self._number = number
+        self._batch: Batch | None = None
+        self._made_for: object = None
+        self._new_state: dict[Tensor, dict[str, Tensor]] = {}
+
+    def gather(
+        self, group: Mapping[str, Any], state: State, names: Sequence[str], first_place: int
+    ) -> Batch:
+        """Check the group, changing nothing. The state that it lacks waits for `keep_new_state`."""
+        # On many small tensors this is a third of the step, so the loops stay in C.
+        params: list[Tensor] = group["params"]
+        grads: list[Any] = list(map(_grad, params))
+        present: Sequence[int] = range(len(params))
+        if type(None) in set(map(type, grads)):
+            present = [index for index in present if grads[index] is not None]
+            params, grads = [params[i] for i in present], [grads[i] for i in present]
+        columns = ("step", *names)
+        made_for = present, first_place, group["stochastic_rounding"]
+        if self._batch is not None and made_for == self._made_for:
+            try:
+                written = _written(params, list(map(state.get, params)), columns)
+            except (KeyError, TypeError):
+                pass
+            else:
+                if self._batch.rebind(grads, written):
+                    return self._batch
+
+        def label(row: int, column: int) -> str:
+            index = present[row]
+            name = repr(group["param_names"][index]) if "param_names" in group else index
+            owner = f"parameter {name} of group {self._number}"
+            return (
+                owner
+                if column == 0
+                else f"the {(*columns, 'gradient')[column - (column > 0)]} of {owner}"
+            )
+
+        for row, param in enumerate(params):
+            _tensors.check(param, label(row, 0), written=True)
+        if group["stochastic_rounding"]:
+            _step.check_rounding(params)
+        states = [self._complete(p, state.get(p, {}), names, group["state_dtype"]) for p in params]
+        places = [first_place + index for index in present]
+        self._batch = Batch(TensorTable(grads, _written(params, states, columns), places), label)
+        self._made_for = made_for
+        return self._batch
+
+    def _complete(
+        self,
+        param: Tensor,
+        held: Mapping[str, Any],
+        names: Sequence[str],
+        dtype: torch.dtype | None,
+    ) -> Mapping[str, Any]:
+        """The parameter's state, begun where it is missing, and moved if the parameter has."""
+        new = self._new_state.setdefault(param, {})
+        if "step" not in new and not is_step_for(held.get("step"), param):
+            new["step"] = step_for(held.get("step", 0), param)
+        for name in names:
+            if name in new:  # the parameter is listed twice
+                continue
+            if name not in held:
+                new[name] = torch.zeros_like(param, dtype=state_dtype_for(param, dtype))
+            elif isinstance(held[name], Tensor) and held[name].device != param.device:
+                new[name] = held[name].to(param.device)
+        return {**held, **new}
+
+    def keep_new_state(self, state: State) -> None:
+        for param, new in self._new_state.items():
+            state[param].update(new)
+
+    def release(self) -> None:
+        self._new_state = {}
+        if self._batch is not None:
+            self._batch.release()
+
+
+def _written(params: list[Tensor], states: Sequence[Any], columns: Sequence[str]) -> list[Tensor]:
+    written = list(params)
+    for name in columns:
+        written += map(itemgetter(name), states)
+    return written
+
+
+def state_dtype_for(param: Tensor, wanted: torch.dtype | None) -> torch.dtype:
+    return param.dtype if wanted is None or param.is_complex() else wanted
+
+
+def is_step_for(step: object, param: Tensor) -> bool:
+    return isinstance(step, Tensor) and (step.dtype, step.device) == (torch.float32, param.device)
+
+
+def step_for(count: Any, param: Tensor) -> Tensor:
+    """A count lives beside its parameter, where a kernel can advance it or skip the step."""
+    if isinstance(count, Tensor) and count.is_meta:
+        count = 0
+    number = _step.number("a state's step", count)
+    return torch.scalar_tensor(number, dtype=torch.float32, device=param.device)

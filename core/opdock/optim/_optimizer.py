@@ -1,0 +1,140 @@
+"""The step that all our optimizers share. A subclass names its op, its state and its options.
+
+A step checks everything and loads its kernels first, and only then changes anything.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, overload
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import ParamsT
+
+from opdock.ops import _grad_norm, _step
+from opdock.ops._batch import Batch
+from opdock.ops._library import dispatcher
+from opdock.ops._op import Op
+from opdock.ops._table import StepOptions
+from opdock.optim import _checkpoint
+from opdock.optim._group import GroupWork
+
+_STATE_DTYPES = (None, torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+class MultiTensorOptimizer(Optimizer):
+    _op: ClassVar[Op]
+    # GradScaler then leaves unscaling and skipping to `step`, through `grad_scale` and `found_inf`.
+    _step_supports_amp_scaling = True
+
+    #: The norm before clipping at the last step, or None if no group has a `max_grad_norm`.
+    grad_norm: Tensor | None = None
+
+    def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
+        self._check_options(defaults)
+        self._work: list[GroupWork] = []
+        Optimizer.__init__(self, params, defaults)  # torch's subclass would set its own defaults
+
+    def _state_names(self, group: Mapping[str, Any]) -> tuple[str, ...]:
+        raise NotImplementedError
+
+    def _options(self, group: Mapping[str, Any]) -> Any:
+        """Check the group's hyperparameters, and return them as the op's kernel takes them."""
+        raise NotImplementedError
+
+    def _check_options(self, group: Mapping[str, Any]) -> None:
+        self._options(group)
+        _step.number("lr", group["lr"])
+        _clip_limit(group)
+        if group["state_dtype"] not in _STATE_DTYPES:
+            raise ValueError(
+                f"state_dtype must be one of {_STATE_DTYPES}, not {group['state_dtype']!r}"
+            )
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict):  # torch has the error for anything else
+            self._check_options(self.defaults | param_group)
+        super().add_param_group(param_group)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Optimizer.__setstate__(self, state)
+        self._work = []
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load our state or torch's. Options that it lacks stay as they are here."""
+        _checkpoint.load(self, state_dict)
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+    @overload
+    def step(self, closure: Callable[[], float]) -> float: ...
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        """Take one step. `closure`, if given, computes the loss and the gradients again."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._step_eagerly()
+        return loss
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _step_eagerly(self) -> None:
+        while len(self._work) < len(self.param_groups):
+            self._work.append(GroupWork(len(self._work)))
+        try:
+            with torch.set_grad_enabled(bool(self.defaults["differentiable"])):
+                self._step_groups()
+        finally:
+            for work in self._work:
+                work.release()
+
+    def _step_groups(self) -> None:
+        groups = self.param_groups
+        options = [self._options(group) for group in groups]
+        limits = [_clip_limit(group) for group in groups]
+        kernel_for, norm_kernel_for = dispatcher(self._op.name), dispatcher("grad_norm")
+        if torch.is_grad_enabled():
+            kernel_for = lambda device: self._op.reference  # noqa: E731
+            norm_kernel_for = lambda device: _grad_norm.OP.reference  # noqa: E731
+
+        batches: list[Batch] = []
+        first_place = 0
+        for work, group in zip(self._work, groups, strict=False):
+            batches.append(work.gather(group, self.state, self._state_names(group), first_place))
+            batches[-1].load(kernel_for)
+            first_place += len(group["params"])
+
+        scale = getattr(self, "grad_scale", None)
+        unscale: float | Tensor = 1.0 if scale is None else scale.double().reciprocal()
+        clipped = [batch for batch, limit in zip(batches, limits, strict=True) if limit is not None]
+        norm = _norm(clipped, norm_kernel_for) * unscale if clipped else None
+        self.grad_norm = None if norm is None else norm.detach().float()
+
+        for work, group, batch, limit, chosen in zip(
+            self._work, groups, batches, limits, options, strict=False
+        ):
+            factor = -unscale if group["maximize"] else unscale
+            if norm is not None and limit is not None:
+                factor = factor * (limit / (norm + 1e-6)).clamp(max=1.0)  # as clip_grad_norm_ does
+            skip = getattr(self, "found_inf", None)
+            step_options = StepOptions(factor, skip, bool(group["stochastic_rounding"]))
+            work.keep_new_state(self.state)
+            batch.run(kernel_for, self._op.reference, step_options, chosen)
+
+
+def _norm(batches: Sequence[Batch], kernel_for: Callable[[torch.device], Any]) -> Tensor:
+    reference = _grad_norm.OP.reference
+    return _grad_norm.root_of_sum(
+        [square for batch in batches for square in batch.read(kernel_for, reference)]
+    )
+
+
+def _clip_limit(group: Mapping[str, Any]) -> float | None:
+    if group["max_grad_norm"] is None:
+        return None
+    limit = _step.number("max_grad_norm", group["max_grad_norm"])
+    if limit == 0:
+        raise ValueError(
+            "max_grad_norm=0 would erase every gradient; use None to turn clipping off"
+        )
+    return limit
