@@ -1,0 +1,49 @@
+"""Runs a backward pass that leaves no gradient behind."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opdock.flops._tensors import tensors_in
+
+
+def prepare_backward(output: object) -> Callable[[], object]:
+    """Give the pass from the output's `loss` if it has one, and else from all its tensors."""
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    roots = [t for t in tensors_in(loss if isinstance(loss, Tensor) else output) if t.requires_grad]
+    if not roots:
+        raise ValueError(
+            f"backward=True, but no tensor in the model's output ({type(output).__name__}) "
+            "requires a gradient; unfreeze a parameter, or call requires_grad_() on an input"
+        )
+    seeds = [torch.ones_like(root) for root in roots]
+    nodes = _graph(roots)
+    leaves = [node.variable for node in nodes if hasattr(node, "variable")]
+    if any(node.name() == "CheckpointFunctionBackward" for node in nodes):
+        return lambda: _accumulate(roots, seeds, leaves)
+    return lambda: torch.autograd.grad(roots, leaves, seeds, allow_unused=True)
+
+
+def _graph(roots: list[Tensor]) -> set[Any]:
+    nodes: set[Any] = set()
+    pending: list[Any] = [torch.autograd.graph.get_gradient_edge(root).node for root in roots]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in nodes:
+            nodes.add(node)
+            pending += (following for following, _ in node.next_functions)
+    return nodes
+
+
+def _accumulate(roots: list[Tensor], seeds: list[Tensor], leaves: list[Tensor]) -> None:
+    """Re-entrant checkpointing refuses `autograd.grad`."""
+    grads = [leaf.grad for leaf in leaves]
+    try:
+        for leaf in leaves:
+            leaf.grad = None
+        torch.autograd.backward(roots, seeds)
+    finally:
+        for leaf, grad in zip(leaves, grads, strict=True):
+            leaf.grad = grad

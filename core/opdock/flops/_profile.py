@@ -1,0 +1,68 @@
+"""Runs a model once under the counter, and sums the rows into a `Profile`."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from opdock.flops._backward import prepare_backward
+from opdock.flops._call import Call, uncompiled
+from opdock.flops._counter import Counter
+from opdock.flops._latency import measure
+from opdock.flops._result import Profile
+from opdock.flops._state import State
+from opdock.flops._summary import summarise
+from opdock.flops._tracker import Tracker
+from opdock.flops._tree import Row
+
+
+def profile(
+    model: Callable[..., Any],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    backward: bool = False,
+    latency: bool = False,
+) -> Profile:
+    """Count what `model(*args, **kwargs)` does, and leave the model as it was.
+
+    `model` is a module, a method of one such as `model.generate`, or any function.
+
+    >>> import torch
+    >>> result = profile(torch.nn.Linear(8, 4), args=(torch.ones(2, 8),))
+    >>> result.flops, result.macs, result.params
+    (128, 64, 36)
+    """
+    for name, value in (("backward", backward), ("latency", latency)):
+        if not isinstance(value, bool):
+            raise TypeError(f"{name} must be True or False, not {value!r}")
+    outside_inference = torch.inference_mode(False) if backward else contextlib.nullcontext()
+    with outside_inference, torch.set_grad_enabled(backward):
+        return run(Call(model, args, kwargs), backward=backward, latency=latency)
+
+
+def run(
+    call: Call, *, backward: bool, latency: bool, warm_up: int = 1, ignored: Sequence[type] = ()
+) -> Profile:
+    """Profile in the gradient mode that is in force."""
+    root = Row(call.module)
+    state = State(call.module, call.inputs)
+    if latency and state.uses_meta:
+        raise ValueError("latency cannot be measured on the meta device; use a real device")
+    tracker = Tracker(root)
+    try:
+        # Autograd's own threads would number their nodes apart, and be taken for strangers.
+        single_thread = torch.autograd.set_multithreading_enabled
+        with single_thread(False), uncompiled(), tracker.hooks(), Counter(tracker, state):
+            output = call()
+            if backward:
+                tracker.in_backward = True
+                prepare_backward(output)()
+            del output
+        timings = measure(call, root, state, backward, warm_up) if latency else None
+    finally:
+        state.restore()
+    result = summarise(root, tracker, timings, ignored)
+    return replace(result, type=call.title, calls=max(result.calls, 1))

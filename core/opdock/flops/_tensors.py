@@ -1,0 +1,41 @@
+"""Finds the tensors in a call's arguments and results."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+
+def tensors_in(value: object) -> Iterator[Tensor]:
+    """Look inside sequences, mappings and dataclasses."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
+    elif isinstance(value, Mapping):
+        yield from tensors_in(list(value.values()))
+    elif dataclasses.is_dataclass(type(value)):
+        fields = dataclasses.fields(value)  # type: ignore[arg-type]
+        yield from tensors_in([getattr(value, field.name, None) for field in fields])
+
+
+def is_sparse(tensor: Tensor) -> bool:
+    return "sparse" in str(tensor.layout)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return not (tensor.is_nested or is_sparse(tensor))
+
+
+def elements(tensor: Tensor) -> int:
+    """How many values the tensor stores."""
+    if tensor.layout == torch.sparse_coo:
+        return tensor._values().numel()
+    return tensor.values().numel() if is_sparse(tensor) else tensor.numel()
+
+
+def memory_of(tensor: Tensor) -> int:
+    """A key that a tensor shares with its views."""
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
