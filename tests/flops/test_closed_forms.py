@@ -173,9 +173,10 @@ def test_quantized_layers_count_their_products():
 
 
 @pytest.mark.skipif(not hasattr(F, "grouped_mm"), reason="this torch has no grouped product")
-def test_experts_count_only_the_tokens_sent_to_them():
-    tokens, experts = ones(24, 8).bfloat16(), ones(3, 8, 16).bfloat16()
-    ends = torch.tensor([8, 16, 24], dtype=torch.int32)
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_experts_count_only_the_tokens_sent_to_them(device):
+    tokens, experts = ones(24, 8, device=device), ones(3, 8, 16, device=device)
+    ends = torch.tensor([8, 16, 24], dtype=torch.int32, device=device)
     assert profile(F.grouped_mm, (tokens, experts), {"offs": ends}).macs == 24 * 8 * 16
 
 
@@ -193,6 +194,7 @@ def test_experts_count_only_the_tokens_sent_to_them():
         (nn.AvgPool2d((2, 3)), 8 * 6),
         (nn.Upsample(scale_factor=2, mode="bilinear"), 4 * 48 * 8),
         (torch.sum, 48),
+        (lambda x: torch.div(x, 2, out=x), 48),
         (lambda x: torch._foreach_mul_([x, x], 2.0), 96),
         (lambda x: torch.cat([x, x]).transpose(0, 1).contiguous().half(), 0),
         (lambda x: torch.where(x > 0, x, x), 0),

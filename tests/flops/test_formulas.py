@@ -1,5 +1,6 @@
 """Ops from outside torch, ours among them, and ops with no formula."""
 
+import inspect
 import itertools
 
 import pytest
@@ -104,6 +105,24 @@ def test_only_an_op_can_be_given_a_formula():
         register_formula("matmul")
     with pytest.raises(TypeError, match="must be a function"):
         register_formula("library::name")(Cost())
+
+
+def test_each_built_in_formula_accepts_every_overload_of_its_op():
+    from opdock.flops._formulas import _BUILT_IN
+
+    schemas = [each for name in _BUILT_IN for each in torch._C._jit_get_schemas_for_operator(name)]
+    dispatched = set(torch._C._dispatch_get_all_op_names())
+    refused = []
+    for schema in schemas:
+        name = f"{schema.name}.{schema.overload_name}".removesuffix(".")
+        positional = [a for a in schema.arguments if not a.kwarg_only]
+        named = {a.name: a for a in schema.arguments if a.kwarg_only and not a.is_out}
+        try:
+            inspect.signature(_BUILT_IN[schema.name]).bind("result", *positional, **named)
+        except TypeError:
+            refused += [name] if name in dispatched else []
+    assert len(schemas) > len(_BUILT_IN)
+    assert refused == []
 
 
 @pytest.fixture

@@ -45,9 +45,16 @@ def test_depth_limits_the_rows_and_not_the_totals(model):
 
 def test_json_holds_every_field():
     assert json.loads(profile(nn.Linear(4, 2), (torch.ones(1, 4),)).to_json()) == {
-        "name": "", "type": "Linear", "calls": 1, "params": 10, "flops": 16, "macs": 8,
+        "name": "",
+        "type": "Linear",
+        "calls": 1,
+        "params": 10,
+        "flops": 16,
+        "macs": 8,
         **dict.fromkeys(["latency", "backward_flops", "backward_macs", "backward_latency"]),
-        "ops": {"aten::addmm": {"flops": 16, "macs": 8}}, "uncounted": {}, "children": [],
+        "ops": {"aten::addmm": {"flops": 16, "macs": 8}},
+        "uncounted": {},
+        "children": [],
     }
 
 

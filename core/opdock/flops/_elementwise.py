@@ -48,8 +48,8 @@ def _pool(dimensions: int) -> Formula:
     return formula
 
 
-def _bags(out: Any, weight: Tensor, indices: Tensor, *_: Any) -> Cost:
-    return Cost(elementwise=indices.numel() * weight.size(1))
+def _bags(out: Any, rows: Tensor, indices: Tensor, *_: Any) -> Cost:
+    return Cost(elementwise=indices.numel() * rows.size(1))
 
 
 def _picked(out: Any, x: Tensor, target: Tensor, *_: Any, **__: Any) -> Cost:
@@ -84,6 +84,10 @@ _NAMES: dict[Formula, str] = {
         max_pool2d_with_indices_backward max_pool3d_with_indices_backward
         adaptive_max_pool2d_backward adaptive_max_pool3d_backward embedding_dense_backward col2im
         upsample_nearest1d_backward upsample_nearest2d_backward upsample_nearest3d_backward
+        _upsample_nearest_exact1d_backward _upsample_nearest_exact2d_backward
+        _upsample_nearest_exact3d_backward
+        reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward
+        replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward
     """,
     _per_input(1, position=1): """
         avg_pool2d_backward avg_pool3d_backward
@@ -99,6 +103,7 @@ _NAMES: dict[Formula, str] = {
         mse_loss_backward smooth_l1_loss_backward huber_loss_backward soft_margin_loss_backward
         binary_cross_entropy_backward
     """,
+    _per_input(2 * 3): "_weight_norm_interface_backward",
     _per_input(4): "var std var_mean std_mean logsumexp",
     _per_input(SOFTMAX): "_softmax _safe_softmax _masked_softmax _log_softmax",
     _per_input(SOFTMAX_BACKWARD): "_softmax_backward_data _log_softmax_backward_data",
@@ -124,7 +129,7 @@ _NAMES: dict[Formula, str] = {
     _per_input(2 * 4): "upsample_bilinear2d_backward",
     _per_input(2 * 8): "upsample_trilinear3d_backward",
     _per_input(2 * 16): "upsample_bicubic2d_backward",
-    _bags: "_embedding_bag _embedding_bag_forward_only",
+    _bags: "_embedding_bag _embedding_bag_forward_only _embedding_bag_backward",
     _picked: "nll_loss_forward nll_loss2d_forward",
     _scattered: "scatter_add scatter_reduce",
     _put: "index_put _index_put_impl _unsafe_index_put",

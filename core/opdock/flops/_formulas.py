@@ -75,7 +75,7 @@ def formula_for(op: Op) -> Formula | None:
         return _dense_only(_from_torch(torchs))
     if isinstance(op, OpOverload) and is_free(op, base):
         return free
-    return _elementwise.pointwise if _is_pointwise(base) else None
+    return _with_defaults(op, _elementwise.pointwise) if _is_pointwise(base) else None
 
 
 def free(*_: Any, **__: Any) -> Cost:

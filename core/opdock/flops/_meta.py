@@ -71,6 +71,9 @@ class MetaValues:
                 fix="pass masks, lengths and token ids as CPU tensors; if the values depend on "
                 "the weights, profile on a real device",
             ) from error
+        if op._schema.name == "aten::_grouped_mm":  # its meta kernel refuses what the CPU's takes
+            a, b, *rest = args
+            return op(a.bfloat16(), b.bfloat16(), *rest, **kwargs).to(a.dtype)
         if not any(each.is_cpu for each in tensors_in((args, kwargs))):
             raise error
         args, kwargs = tree_map_only(Tensor, lambda each: each.to(_META), (args, kwargs))
