@@ -6,31 +6,34 @@ using namespace opdock;
 
 namespace {
 
-typedef double Doubles __attribute__((vector_size(8 * kLanes)));
-
 // In fp64, where no square overflows or vanishes.
 __attribute__((noinline)) double exact_sum(const char* data, DType dtype, i64 count) {
-  double sum = 0;
-  for (i64 i = 0; i < count; i += kLanes) {
-    char staged[sizeof(Floats)] = {};
-    const i64 lanes = count - i < kLanes ? count - i : kLanes;
-    __builtin_memcpy(staged, data + i * size_of(dtype), lanes * size_of(dtype));
-    const Floats x = load(staged, 0, dtype);
-    for (int lane = 0; lane < kLanes; ++lane) sum += double(x[lane]) * double(x[lane]);
-  }
+  double sums[kLanes] = {}, sum = 0;
+  const auto add = [&](const char* from, i64 index) {
+    const Floats x = load(from, index, dtype);
+    for (int lane = 0; lane < kLanes; ++lane) sums[lane] += double(x[lane]) * double(x[lane]);
+  };
+  const i64 whole = count - count % kLanes;
+  for (i64 i = 0; i < whole; i += kLanes) add(data, i);
+  char tail[sizeof(Floats)] = {};
+  __builtin_memcpy(tail, data + whole * size_of(dtype), (count - whole) * size_of(dtype));
+  add(tail, 0);
+  for (double each : sums) sum += each;
   return sum;
 }
 
-constexpr i64 kBlock = 64 * kLanes;
+// Memory is read as several far-apart streams, since one cannot keep enough reads in flight.
+constexpr int kStreams = 4;
+constexpr i64 kRun = 32 * kLanes;
 
-// A block is short enough to sum in fp32. One whose squares leave fp32's range is summed again.
-OPDOCK_INLINE double block_sum(const char* data, DType dtype) {
-  Floats sums[4] = {};
+// A run from each stream: few enough to sum in fp32, unless the squares leave its range.
+OPDOCK_INLINE double sum_of_runs(const char* data, DType dtype, i64 apart) {
+  Floats sums[kStreams] = {};
   Words any{};
-  for (i64 i = 0; i < kBlock; i += 4 * kLanes) {
-#pragma GCC unroll 4
-    for (int k = 0; k < 4; ++k) {
-      const Floats x = load(data, i + k * kLanes, dtype);
+  for (i64 i = 0; i < kRun; i += kLanes) {
+    OPDOCK_UNROLL for (int k = 0; k < kStreams; ++k) {
+      prefetch(data, i + k * apart, dtype);
+      const Floats x = load(data, i + k * apart, dtype);
       sums[k] += x * x;
       any |= Words(x);
     }
@@ -41,14 +44,17 @@ OPDOCK_INLINE double block_sum(const char* data, DType dtype) {
   if (sum > 1e-30 && sum < 1e38) return sum;
   u32 bits = 0;
   for (int lane = 0; lane < kLanes; ++lane) bits |= any[lane];
-  return bits << 1 ? exact_sum(data, dtype, kBlock) : 0;
+  sum = 0;
+  for (int k = 0; k < kStreams && bits << 1; ++k)
+    sum += exact_sum(data + k * apart * size_of(dtype), dtype, kRun);
+  return sum;
 }
 
 OPDOCK_INLINE double sum_of_squares(const char* data, DType dtype, i64 count) {
+  const i64 apart = count / (kStreams * kRun) * kRun, done = kStreams * apart;
   double sum = 0;
-  i64 i = 0;
-  for (; i + kBlock <= count; i += kBlock) sum += block_sum(data + i * size_of(dtype), dtype);
-  return sum + exact_sum(data + i * size_of(dtype), dtype, count - i);
+  for (i64 i = 0; i < apart; i += kRun) sum += sum_of_runs(data + i * size_of(dtype), dtype, apart);
+  return sum + exact_sum(data + done * size_of(dtype), dtype, count - done);
 }
 
 }  // namespace

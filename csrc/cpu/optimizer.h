@@ -12,6 +12,9 @@ struct StepOptions {
   i32 stochastic;
 };
 
+// Two vectors at a time, so that one's square root and division hide behind the other's work.
+constexpr int kStride = 2 * kLanes;
+
 template <class Maths>
 struct Piece {
   char *param, *grad, *state[Maths::kMostStates];
@@ -23,29 +26,55 @@ struct Piece {
   u32 key;
 };
 
-// `count` is a multiple of kLanes. Callers fix fields of `piece` to constants, and the compiler
-// then drops the branches on them.
 template <class Maths>
-OPDOCK_INLINE void update_vectors(const Maths maths, const Piece<Maths> piece, i64 count) {
+OPDOCK_INLINE void update_values(const Maths& maths, const Piece<Maths>& piece, Words element,
+                                 Floats& p, Floats g, Floats (&state)[Maths::kMostStates]) {
+  maths.update(p, g * piece.grad_factor, state, piece.states);
+  if (piece.stochastic)
+    round_row(p, state, piece.states, piece.kind, piece.key, element + u32(piece.first));
+}
+
+// Updates kStride elements of any dtypes.
+template <class Maths>
+OPDOCK_INLINE void update_stride(const Maths& maths, const Piece<Maths>& piece, i64 i) {
   const RowKind kind = piece.kind;
-  for (i64 i = 0; i < count; i += kLanes) {
-    Floats p = load(piece.param, i, kind.param), state[Maths::kMostStates] = {};
-    const Floats g = load(piece.grad, i, kind.grad) * piece.grad_factor;
-#pragma GCC unroll 4
-    for (int s = 0; s < Maths::kMostStates; ++s)
-      if (s < piece.states) state[s] = load(piece.state[s], i, kind.state);
-    maths.update(p, g, state, piece.states);
-    if (piece.stochastic)
-      round_row(p, state, piece.states, kind, piece.key, lane_indices() + u32(piece.first + i));
-    store(piece.param, i, kind.param, p);
-#pragma GCC unroll 4
-    for (int s = 0; s < Maths::kMostStates; ++s)
-      if (s < piece.states) store(piece.state[s], i, kind.state, state[s]);
+  // All loads come before any store. Large tensors lie at the same place in their pages, and a
+  // load that follows a store to such a twin address would wait for it.
+  Floats p[2], g[2], state[2][Maths::kMostStates] = {};
+  OPDOCK_UNROLL for (int k = 0; k < 2; ++k) {
+    p[k] = load(piece.param, i + k * kLanes, kind.param);
+    g[k] = load(piece.grad, i + k * kLanes, kind.grad);
+    OPDOCK_UNROLL for (int s = 0; s < Maths::kMostStates; ++s)
+      if (s < piece.states) state[k][s] = load(piece.state[s], i + k * kLanes, kind.state);
+  }
+  OPDOCK_UNROLL for (int k = 0; k < 2; ++k)
+    update_values(maths, piece, lane_indices() + u32(i + k * kLanes), p[k], g[k], state[k]);
+  OPDOCK_UNROLL for (int k = 0; k < 2; ++k) {
+    store(piece.param, i + k * kLanes, kind.param, p[k]);
+    OPDOCK_UNROLL for (int s = 0; s < Maths::kMostStates; ++s)
+      if (s < piece.states) store(piece.state[s], i + k * kLanes, kind.state, state[k][s]);
   }
 }
 
+// The same where every tensor is bf16, which is bound by arithmetic. Even and odd elements are the
+// halves of 32-bit lanes, so nothing need be widened or packed.
+template <class Maths>
+OPDOCK_INLINE void update_bf16_stride(const Maths& maths, const Piece<Maths>& piece, i64 i) {
+  Floats p[2], g[2], state[2][Maths::kMostStates] = {};
+  load_bf16_pairs(piece.param, i, p[0], p[1]);
+  load_bf16_pairs(piece.grad, i, g[0], g[1]);
+  OPDOCK_UNROLL for (int s = 0; s < Maths::kUsualStates; ++s)
+    load_bf16_pairs(piece.state[s], i, state[0][s], state[1][s]);
+  OPDOCK_UNROLL for (int k = 0; k < 2; ++k)
+    update_values(maths, piece, lane_indices() * 2u + u32(i + k), p[k], g[k], state[k]);
+  store_bf16_pairs(piece.param, i, p[0], p[1], piece.stochastic);
+  OPDOCK_UNROLL for (int s = 0; s < Maths::kUsualStates; ++s)
+    store_bf16_pairs(piece.state[s], i, state[0][s], state[1][s], piece.stochastic);
+}
+
+// A loop of its own for one usual case: with these facts constant, their branches fold away.
 template <DType kParam, DType kState, bool kStochastic, class Maths>
-OPDOCK_INLINE bool update_if_it_is(const Maths& maths, Piece<Maths> piece, i64 count) {
+OPDOCK_INLINE bool update_if_it_is(const Maths maths, Piece<Maths> piece, i64 count) {
   const RowKind kind = piece.kind;
   if (kind.param != kParam || kind.grad != kParam || kind.state != kState ||
       piece.stochastic != kStochastic || piece.states != Maths::kUsualStates)
@@ -53,26 +82,35 @@ OPDOCK_INLINE bool update_if_it_is(const Maths& maths, Piece<Maths> piece, i64 c
   piece.kind = {kParam, kParam, kState, 0, 0};
   piece.stochastic = kStochastic;
   piece.states = Maths::kUsualStates;
-  update_vectors(maths, piece, count);
+  // Two halves in turn keep more reads in flight than one pass does. Four are too many.
+  const i64 half = (count / kStride + 1) / 2 * kStride;
+  for (i64 start = 0; start < half; start += kStride) {
+    _Pragma("GCC unroll 1") for (i64 i = start; i < count; i += half) {
+      prefetch(piece.param, i, kParam);
+      prefetch(piece.grad, i, kParam);
+      OPDOCK_UNROLL for (int s = 0; s < Maths::kUsualStates; ++s) prefetch(piece.state[s], i, kState);
+      if constexpr (kState == DType::bf16) update_bf16_stride(maths, piece, i);
+      else update_stride(maths, piece, i);
+    }
+  }
   return true;
 }
 
-// The usual cases get a loop of their own. One loop for each of the 108 would slow the build.
+// `count` is a multiple of kStride. A loop for each of the 108 cases would slow the build.
 template <class Maths>
-__attribute__((noinline)) void update_piece(const Maths& maths, const Piece<Maths>& piece,
-                                            i64 count) {
+__attribute__((noinline)) void update_piece(const Maths maths, const Piece<Maths> piece, i64 count) {
   if (update_if_it_is<DType::f32, DType::f32, false>(maths, piece, count) ||
       update_if_it_is<DType::bf16, DType::bf16, false>(maths, piece, count) ||
       update_if_it_is<DType::bf16, DType::bf16, true>(maths, piece, count) ||
       update_if_it_is<DType::bf16, DType::f32, false>(maths, piece, count))
     return;
-  update_vectors(maths, piece, count);
+  for (i64 i = 0; i < count; i += kStride) update_stride(maths, piece, i);
 }
 
-// Fewer than kLanes elements go through a full vector on the stack, so nothing outside is touched.
+// Fewer than kStride elements go through a full stride on the stack, so nothing outside is touched.
 template <class Maths>
 void update_tail(const Maths& maths, const Piece<Maths>& piece, i64 count) {
-  char buffers[2 + Maths::kMostStates][sizeof(Floats)] = {};
+  char buffers[2 + Maths::kMostStates][4 * kStride] = {};
   const i64 param_bytes = count * size_of(piece.kind.param);
   const i64 state_bytes = count * size_of(piece.kind.state);
   const auto stage = [&](int slot, const char* from, i64 bytes) {
@@ -82,7 +120,7 @@ void update_tail(const Maths& maths, const Piece<Maths>& piece, i64 count) {
   staged.param = stage(0, piece.param, param_bytes);
   staged.grad = stage(1, piece.grad, count * size_of(piece.kind.grad));
   for (int s = 0; s < piece.states; ++s) staged.state[s] = stage(2 + s, piece.state[s], state_bytes);
-  update_piece(maths, staged, kLanes);
+  update_piece(maths, staged, kStride);
   __builtin_memcpy(piece.param, staged.param, param_bytes);
   for (int s = 0; s < piece.states; ++s)
     __builtin_memcpy(piece.state[s], staged.state[s], state_bytes);
@@ -91,6 +129,8 @@ void update_tail(const Maths& maths, const Piece<Maths>& piece, i64 count) {
 template <class Maths>
 void run_optimizer(const Threads& threads, const Table& table, const StepOptions& step_options,
                    const typename Maths::Options& options) {
+  // A NaN's payload could carry into the sign in store_bf16_pairs.
+  const float given = step_options.grad_factor, factor = given == given ? given : __builtin_nanf("");
   for_each_piece(threads, table, [&](i64 row, i64 begin, i64 end) {
     const RowKind kind = table.kinds[row];
     const u32 step = next_step(table.step(row));
@@ -105,12 +145,12 @@ void run_optimizer(const Threads& threads, const Table& table, const StepOptions
         piece.state[s] = table.state(row, s) + first * size_of(kind.state);
       piece.first = first;
       piece.kind = kind;
-      piece.grad_factor = step_options.grad_factor;
+      piece.grad_factor = factor;
       piece.stochastic = step_options.stochastic && is_narrow;
       piece.key = noise_key(kind.place, step);
       return piece;
     };
-    const i64 tail = (end - begin) % kLanes;
+    const i64 tail = (end - begin) % kStride;
     update_piece(maths, piece_at(begin), end - begin - tail);
     if (tail) update_tail(maths, piece_at(end - tail), tail);
   });

@@ -6,7 +6,7 @@
 #include <opdock/types.h>
 
 #if defined(OPDOCK_PORTABLE)
-#define OPDOCK_LANES 4
+#define OPDOCK_LANES OPDOCK_PORTABLE
 #elif defined(__AVX512F__)
 #define OPDOCK_AVX512
 #define OPDOCK_LANES 16
@@ -62,7 +62,7 @@ OPDOCK_INLINE Halves to_f16(Floats x) { return Halves(vcvt_f16_f32(float32x4_t(x
 #else
 
 OPDOCK_INLINE Floats square_root(Floats x) {
-#if defined(__SSE__)
+#if defined(__SSE__) && OPDOCK_LANES == 4
   return __builtin_ia32_sqrtps(x);
 #else
   for (int i = 0; i < kLanes; ++i) x[i] = __builtin_sqrtf(x[i]);
@@ -92,10 +92,24 @@ OPDOCK_INLINE Halves to_f16(Floats x) {
 
 #endif
 
+// In each lane, the low half of `low` and the high half of `high`.
+OPDOCK_INLINE Words join_halves(Words low, Words high) {
+#if defined(OPDOCK_AVX2)
+  return Words(_mm256_blend_epi16(__m256i(low), __m256i(high), 0xaa));
+#else
+  return (low & 0xffffu) | (high & 0xffff0000u);
+#endif
+}
+
 OPDOCK_INLINE Words lane_indices() {
   Words indices{};
   for (int i = 0; i < kLanes; ++i) indices[i] = u32(i);
   return indices;
+}
+
+// Hardware prefetching stops at the end of each page; this does not. It never faults.
+OPDOCK_INLINE void prefetch(const char* data, i64 index, DType dtype) {
+  __builtin_prefetch(reinterpret_cast<const char*>(u64(data) + index * size_of(dtype) + 384));
 }
 
 // Reads elements [index, index + kLanes). Addresses need no alignment.
@@ -121,6 +135,26 @@ OPDOCK_INLINE void store(char* data, i64 index, DType dtype, Floats x) {
                             ? to_f16(x)
                             : top_halves(x == x ? round_to_bf16_bits(Words(x)) : quiet_nan);
   __builtin_memcpy(data + index * 2, &narrow, sizeof narrow);
+}
+
+// Reads 2 * kLanes elements of bf16.
+OPDOCK_INLINE void load_bf16_pairs(const char* data, i64 index, Floats& even, Floats& odd) {
+  const Words pairs = Words(load(data + index * 2, 0, DType::f32));
+  even = Floats(pairs << 16);
+  odd = Floats(pairs & 0xffff0000u);
+}
+
+// For values computed from bf16 alone: their NaNs have no low bits, and so survive rounding.
+OPDOCK_INLINE void store_bf16_pairs(char* data, i64 index, Floats even, Floats odd, bool exact) {
+  typedef u16 Pairs __attribute__((vector_size(4 * kLanes)));
+  Pairs kept = Pairs(join_halves(Words(even) >> 16, Words(odd)));
+  if (!exact) {
+    // Both at once: go up if the rest is above a half, or is a half and `kept` is odd.
+    typedef short Signed __attribute__((vector_size(4 * kLanes)));
+    const Pairs rest = Pairs(join_halves(Words(even), Words(odd) << 16));
+    kept -= Pairs(Signed((rest | (kept & 1)) ^ 0x8000) > 0);
+  }
+  store(data + index * 2, 0, DType::f32, Floats(kept));
 }
 
 }  // namespace opdock

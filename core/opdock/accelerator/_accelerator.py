@@ -63,7 +63,7 @@ class Accelerator(Facts):
 
         index = self._resolve(device)
         # A CPU tensor's device has no index, and "cpu:0" would not equal it.
-        return torch.device(self.device_type, None if self.device_type == "cpu" else index)
+        return torch.device("cpu" if self.device_type == "cpu" else f"{self.device_type}:{index}")
 
     def synchronize(self, device: DeviceLike | None = None) -> None:
         self._runtime.synchronize(self._resolve(device))

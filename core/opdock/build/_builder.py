@@ -29,10 +29,9 @@ class Job(NamedTuple):
 
 def obtain(backend: registry.Backend, op: str, sources: Sources, target: str) -> Artifact:
     """Raises `BuildError`, or `BackendUnavailableError` if the plugin misbehaves."""
-    jobs = _plan(backend, op, sources, target)
-    for job in jobs:
-        if job.entry and (path := _cache.find(job.entry)):
-            return Artifact(path, "cached", job.recipe.toolchain)
+    jobs = _plan(backend, op, sources, target, isolated=False)
+    if artifact := _cached(jobs):
+        return artifact
 
     from opdock.build._cold import build  # a warm load never pays for these imports
 
@@ -46,15 +45,29 @@ def obtain(backend: registry.Backend, op: str, sources: Sources, target: str) ->
     raise BuildError(errors[0].summary, found=found, fix=errors[0].fix)
 
 
-def _plan(backend: registry.Backend, op: str, sources: Sources, target: str) -> list[Job]:
+def look_up(backend: registry.Backend, op: str, sources: Sources, target: str) -> Artifact | None:
+    """What `obtain` would find without building. The plugin stays out of this process."""
+    return _cached(_plan(backend, op, sources, target, isolated=True))
+
+
+def _cached(jobs: Sequence[Job]) -> Artifact | None:
+    for job in jobs:
+        if job.entry and (path := _cache.find(job.entry)):
+            return Artifact(path, "cached", job.recipe.toolchain)
+    return None
+
+
+def _plan(
+    backend: registry.Backend, op: str, sources: Sources, target: str, isolated: bool
+) -> list[Job]:
     sources = _inputs.with_core_headers(sources)
     content = _inputs.source_digest(sources)
     cache = _cache.cache_folder()
     folder = cache and _cache.op_folder(cache, backend.name, backend.provider, op)
     # An entry shows that this plugin's hook has passed in a probe, so no probe need be started.
-    has_passed = folder is not None and _cache.has_built(folder)
+    isolated = isolated or folder is None or not _cache.has_built(folder)
     recipes: Sequence[Recipe] | Unavailable | None = registry.ask(
-        backend.name, "opdock_recipes", isolated=not has_passed, sources=sources, target=target
+        backend.name, "opdock_recipes", isolated=isolated, sources=sources, target=target
     )
     title = f"{op} for {backend.name} ({target})"
     if isinstance(recipes, Unavailable):

@@ -72,7 +72,7 @@ def _every_header(folders: Sequence[str]) -> list[str]:
 
 def build_key(content: str, sources: Sources, target: str, recipe: Recipe) -> str:
     """`content` is the `source_digest`. Two installs of the same sources share one key."""
-    places = list(map(os.fspath, (*sources.files, *sources.include_dirs)))
+    places = [os.fspath(path) for path in (*sources.files, *sources.include_dirs)]
     longest_first = sorted(enumerate(places), key=lambda pair: -len(pair[1]))
 
     def relocated(word: str) -> str:

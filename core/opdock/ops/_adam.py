@@ -141,7 +141,8 @@ def adam(
 _eager = _library.register(
     "adam(Tensor(a!)[] params, Tensor[] grads, Tensor(b!)[] exp_avgs, Tensor(c!)[] exp_avg_sqs, "
     "Tensor(d!)[] steps, Tensor(e!)[] max_exp_avg_sqs, *, float lr, float[] betas, float eps, "
-    "float weight_decay, bool decoupled_weight_decay, bool maximize, bool stochastic_rounding) -> ()",
+    "float weight_decay, bool decoupled_weight_decay, bool maximize, "
+    "bool stochastic_rounding) -> ()",
     _call,
     fake=lambda *tensors, **options: None,
 )

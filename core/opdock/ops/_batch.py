@@ -38,6 +38,7 @@ class Batch:
             self._fits = _tensors.guard([*table.grads, *table.written])
             self._grad_addresses = list(map(_address, table.grads))
             self._written_addresses = list(map(_address, table.written))
+            self._every_index = list(range(len(table.written)))
             self._empty_grads = sum(map(_has_no_memory, table.grads))
 
     def _sort(self, rows: Sequence[Row]) -> None:
@@ -59,7 +60,7 @@ class Batch:
             return False
         if len(written) != len(self._written_addresses) or not self._fits(*grads, *written):
             return False
-        if list(map(_address, written)) != self._written_addresses:
+        if not _tensors.lie_at(written, self._written_addresses, self._every_index):
             return False
         addresses = list(map(_address, grads))
         if addresses != self._grad_addresses:  # as on every step, once gradients are set to None

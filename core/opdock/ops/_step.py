@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from opdock.errors import OpdockError
-from opdock.ops import _rounding, _tensors
+from opdock.ops import _tensors
 from opdock.ops._batch import Batch
 from opdock.ops._table import Row, StepOptions, TensorTable
 
@@ -41,6 +41,8 @@ def _reference_row(row: Row, options: StepOptions, maths: Maths) -> None:
         step,
     )
     if options.stochastic_rounding and _tensors.is_plain(param):
+        from opdock.ops import _rounding
+
         random = _rounding.noise(param, row.place, step)
         new_param = _rounding.round_stochastically(new_param, random >> 16, param.dtype)
         new_states = [

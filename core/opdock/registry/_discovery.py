@@ -2,13 +2,10 @@
 
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 from opdock._log import warn_once
 from opdock._text import describe_exception
-
-if TYPE_CHECKING:
-    from importlib_metadata import Distribution
 
 
 class Entry(NamedTuple):
@@ -45,7 +42,7 @@ def find_entries(*groups: str) -> list[Entry]:
     return entries
 
 
-def _entries_of(distribution: "Distribution", groups: tuple[str, ...]) -> Iterator[Entry]:
+def _entries_of(distribution: Any, groups: tuple[str, ...]) -> Iterator[Entry]:
     text = distribution.read_text("entry_points.txt") or ""
     if not any(f"[{group}]" in text for group in groups):
         return
@@ -56,7 +53,7 @@ def _entries_of(distribution: "Distribution", groups: tuple[str, ...]) -> Iterat
             yield Entry(point.group, point.name.lower(), target, name, version)
 
 
-def _identify(distribution: "Distribution") -> tuple[str, str]:
+def _identify(distribution: Any) -> tuple[str, str]:
     # `Distribution.metadata` would import the email parser, a tenth of the whole start-up.
     text = distribution.read_text("METADATA") or distribution.read_text("PKG-INFO") or ""
     fields = dict(re.findall(r"^(Name|Version): *(\S+)", text.partition("\n\n")[0], re.MULTILINE))

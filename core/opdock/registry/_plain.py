@@ -15,13 +15,15 @@ class Mismatch(Exception):
 
 
 def flatten(value: object) -> Any:
-    """Make JSON data of a value that `conform` has returned."""
+    """Make JSON data of a hook's argument or result."""
     if dataclasses.is_dataclass(value):
         return {_TAG: type(value).__name__, **flatten(vars(value))}
     if isinstance(value, Mapping):
         return {key: flatten(item) for key, item in value.items()}
     if isinstance(value, tuple | list):
         return [flatten(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
     return {_TAG: "callable"} if callable(value) else value
 
 

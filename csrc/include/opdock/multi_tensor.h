@@ -18,8 +18,7 @@ template <class F, class U, int N>
 OPDOCK_INLINE void round_row(F& p, F (&state)[N], int states, RowKind kind, u32 key, U element) {
   const U random = noise(key, element);
   p = round_stochastically(p, U(random >> 16), kind.param);
-#pragma GCC unroll 4
-  for (int s = 0; s < N; ++s)
+  OPDOCK_UNROLL for (int s = 0; s < N; ++s)
     if (s < states) state[s] = round_stochastically(state[s], U(random & 0xffffu), kind.state);
 }
 

@@ -3,8 +3,10 @@
 
 #if defined(__CUDACC__) || defined(__HIPCC__) || defined(__HIPCC_RTC__)
 #define OPDOCK_INLINE __device__ inline __attribute__((always_inline))
+#define OPDOCK_UNROLL _Pragma("unroll")
 #else
 #define OPDOCK_INLINE inline __attribute__((always_inline))
+#define OPDOCK_UNROLL _Pragma("GCC unroll 16")
 #endif
 
 namespace opdock {

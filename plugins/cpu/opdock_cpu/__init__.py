@@ -1,16 +1,17 @@
-"""opdock's CPU backend."""
+"""opdock's CPU backend. Each hook imports only what it needs, since programs wait for them."""
 
 from collections.abc import Sequence
 
 import opdock
 from opdock import Capability, Detection, Device, Recipe, Sources, Toolchain, Unavailable, host
-from opdock_cpu import _capabilities, _kernels, _processor, _toolchain
 
 OPDOCK_CONTRACT = 1
 
 
 @opdock.hookimpl
 def opdock_detect() -> Detection:
+    from opdock_cpu import _processor
+
     processor = _processor.this_processor()
     device = Device(
         index=0,
@@ -30,21 +31,29 @@ def opdock_detect() -> Detection:
 
 @opdock.hookimpl
 def opdock_capabilities() -> dict[str, Capability]:
+    from opdock_cpu import _capabilities, _processor
+
     return _capabilities.of(_processor.this_processor())
 
 
 @opdock.hookimpl
 def opdock_kernels() -> dict[str, Sources]:
+    from opdock_cpu import _kernels
+
     return _kernels.sources()
 
 
 @opdock.hookimpl
 def opdock_recipes(sources: Sources, target: str) -> Sequence[Recipe] | Unavailable:
+    from opdock_cpu import _toolchain
+
     return _toolchain.recipes(sources, target)
 
 
 @opdock.hookimpl
 def opdock_toolchains() -> list[Toolchain]:
+    from opdock_cpu import _toolchain
+
     return _toolchain.survey()
 
 

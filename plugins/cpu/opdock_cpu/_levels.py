@@ -1,6 +1,9 @@
 """The named instruction levels. Each level's flags enable only the features that it checks for."""
 
+import os
 from typing import NamedTuple
+
+_MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
 
 
 class Level(NamedTuple):
@@ -23,9 +26,14 @@ LEVELS = {
     },
     "aarch64": {
         "neon": Level(frozenset({"asimd"}), ("-march=armv8-a",)),
-        "baseline": Level(frozenset(), ("-march=armv8-a", "-DOPDOCK_PORTABLE")),
+        "baseline": Level(frozenset(), ("-march=armv8-a", "-DOPDOCK_PORTABLE=4")),
     },
 }
+
+
+def machine() -> str:
+    name = os.uname().machine if hasattr(os, "uname") else os.getenv("PROCESSOR_ARCHITECTURE", "")
+    return _MACHINES.get(name.lower(), name.lower()) or "unknown"
 
 
 def best_level(machine: str, features: frozenset[str]) -> str:

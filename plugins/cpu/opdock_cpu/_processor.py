@@ -1,13 +1,11 @@
 """What this processor is and can run."""
 
 import functools
-import os
 import sys
 from typing import NamedTuple
 
-from opdock_cpu._levels import best_level
+from opdock_cpu._levels import best_level, machine
 
-_MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
 _ARM_MAKERS = {0x41: "Arm", 0x46: "Fujitsu", 0x48: "HiSilicon", 0x4E: "NVIDIA", 0x51: "Qualcomm"}
 _ARM_MAKERS |= {0x61: "Apple", 0x6D: "Microsoft", 0xC0: "Ampere"}
 
@@ -20,11 +18,6 @@ class Processor(NamedTuple):
     @property
     def level(self) -> str:
         return best_level(self.machine, self.features)
-
-
-def machine() -> str:
-    name = os.uname().machine if hasattr(os, "uname") else os.getenv("PROCESSOR_ARCHITECTURE", "")
-    return _MACHINES.get(name.lower(), name.lower()) or "unknown"
 
 
 @functools.cache

@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from opdock import Recipe, Sources, Step, Toolchain, Unavailable
-from opdock_cpu._levels import LEVELS
-from opdock_cpu._processor import machine
+from opdock_cpu._levels import LEVELS, machine
 
 _NAMES = ("c++", "g++", "clang++")
 _VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "COMPILER_PATH", "GCC_EXEC_PREFIX")
