@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -29,6 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             module.add_arguments(command)
             command.set_defaults(handler=module.run)
     arguments = parser.parse_args(words)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a vendor's text may not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status: int = arguments.handler(arguments)
         sys.stdout.flush()

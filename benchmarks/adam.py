@@ -1,0 +1,151 @@
+"""opdock's start-up, build, load and AdamW step, as ratios to DeepSpeed and torch in one run.
+
+`make bench` installs the peers and runs this. Name parts to run only those: start build step.
+"""
+
+import ctypes
+import functools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+# Each program prints its result as JSON on its last line.
+_MEASURED = """\
+import json, sys, time
+{setup}
+began = time.perf_counter()
+{work}
+seconds = time.perf_counter() - began
+peak = next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1]
+print(json.dumps(dict(seconds=seconds, megabytes=int(peak) / 1024, torch="torch" in sys.modules)))
+"""
+_START = {
+    "opdock": "import opdock; opdock.get_accelerator()",
+    "deepspeed": "from deepspeed.accelerator import get_accelerator; get_accelerator()",
+}
+_LOAD = {
+    "opdock": "assert opdock.get_accelerator().load_op('adam').native",
+    "deepspeed": "get_accelerator().create_op_builder('CPUAdamBuilder').load(verbose=False)",
+}
+
+
+def in_new_process(work: str, setup: str = "", **variables: str) -> dict[str, Any]:
+    # DeepSpeed finds ninja only on PATH.
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    done = subprocess.run(
+        [sys.executable, "-c", _MEASURED.format(setup=setup, work=work)],
+        env={**os.environ, "PATH": path, **variables},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    if done.returncode:
+        sys.exit(done.stderr)
+    return dict(json.loads(done.stdout.splitlines()[-1]))
+
+
+def show(work: str, seconds: dict[str, float], verdict: str) -> None:
+    times = ", ".join(f"{name} {each * 1e3:,.1f} ms" for name, each in seconds.items())
+    print(f"{work}\n    {times}\n    {verdict}", flush=True)
+
+
+def against(ratio: float, target: float) -> str:
+    return f"{ratio:.2f}x (target {target:g}x: {'met' if ratio >= target else 'MISSED'})"
+
+
+def start() -> None:
+    from opdock.testing._timing import race
+
+    programs = {name: functools.partial(in_new_process, work) for name, work in _START.items()}
+    timings = race(programs, rounds=7)
+    ours, theirs = programs["opdock"](), programs["deepspeed"]()
+    show(
+        "New process to get_accelerator()",
+        {name: timings.seconds(name) for name in programs},
+        f"{against(timings.ratio('deepspeed', to='opdock'), 10)}; {ours['megabytes']:.0f} MB "
+        f"against {theirs['megabytes']:.0f} MB; imports torch: {ours['torch']}",
+    )
+
+
+def build() -> None:
+    def load(name: str, cache: str) -> float:
+        setup = f"import torch; {_START[name]}"
+        result = in_new_process(
+            _LOAD[name], setup, OPDOCK_CACHE_DIR=cache, TORCH_EXTENSIONS_DIR=cache
+        )
+        return float(result["seconds"])
+
+    with tempfile.TemporaryDirectory() as cache:
+        cold = {name: load(name, cache) for name in _LOAD}
+        show("Cold build of Adam", cold, against(cold["deepspeed"] / cold["opdock"], 20))
+        rounds = [{name: load(name, cache) for name in _LOAD} for _ in range(7)]
+        warm = {name: statistics.median(each[name] for each in rounds) for name in _LOAD}
+        show("Warm load", warm, against(warm["deepspeed"] / warm["opdock"], 100))
+
+
+def streamer(elements: int) -> Callable[[], object]:
+    """Reads four fp32 tensors and writes three, with next to no arithmetic."""
+    import torch
+
+    source = Path(__file__).with_name("stream.cpp")
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ["-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"]
+        subprocess.run(["g++", *flags, source, "-o", f"{folder}/stream.so"], check=True)
+        stream = ctypes.CDLL(f"{folder}/stream.so").stream
+    stream.argtypes = [ctypes.c_void_p] * 4 + [ctypes.c_int64, ctypes.c_int]
+    tensors = [torch.ones(elements) for _ in range(4)]
+    return lambda: stream(*(each.data_ptr() for each in tensors), elements, torch.get_num_threads())
+
+
+def step() -> None:
+    import torch
+
+    os.environ["PATH"] += os.pathsep + os.path.dirname(sys.executable)
+    from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+    from opdock.testing._cases import cases, parameters
+    from opdock.testing._timing import race
+
+    cpu, large = torch.device("cpu"), 64 << 20
+    fp32, bf16, _, many, clipped = cases("adam", cpu, large)
+    for case, target, sizes in (
+        (fp32, 1.05, [large]),
+        (many, 2.5, [4096] * 1000),
+        (bf16, 1.4, None),
+        (clipped, 1.5, None),
+    ):
+        case.check()
+        ours, fused, _ = case.prepare()
+        peers = {"torch": fused}
+        if sizes:
+            params = parameters(sizes, torch.float32, cpu)
+            peers["deepspeed"] = DeepSpeedCPUAdam(params, weight_decay=0.01).step
+        floor = {"streaming": streamer(large)} if case is fp32 else {}
+        rivals = {"opdock": ours, **peers, **floor}
+        timings = race(rivals, rounds=41)
+        verdict = against(min(timings.ratio(peer, to="opdock") for peer in peers), target)
+        if floor:
+            extra = timings.ratio("opdock", to="streaming") - 1
+            verdict += (
+                f"; {extra:+.1%} on streaming (target +8%: {'met' if extra <= 0.08 else 'MISSED'})"
+            )
+        show(f"Step, {case.title}", {name: timings.seconds(name) for name in rivals}, verdict)
+
+
+def main() -> None:
+    parts = {"start": start, "build": build, "step": step}
+    if unknown := set(sys.argv[1:]) - set(parts):
+        sys.exit(f"unknown part {unknown.pop()!r}; choose from {', '.join(parts)}")
+    os.environ["OPDOCK_REQUIRE_NATIVE"] = "1"
+    for name in sys.argv[1:] or parts:
+        parts[name]()
+
+
+if __name__ == "__main__":
+    main()

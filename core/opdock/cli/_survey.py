@@ -1,0 +1,115 @@
+"""Gathers the report as plain data. It imports no torch and no plugin, and builds nothing."""
+
+import dataclasses
+import os
+import platform
+from typing import Any
+
+import opdock
+from opdock import _settings, build, host, registry
+from opdock.errors import BackendUnavailableError, OpdockError
+from opdock.hookspecs import Sources
+
+FORMAT = 1
+
+# Named one by one, so that a report pasted in public holds no other variable.
+_VARIABLES = (
+    *("OPDOCK_ACCELERATOR", "OPDOCK_DISABLE", "OPDOCK_PROBE_TIMEOUT", "OPDOCK_REQUIRE_NATIVE"),
+    *("OPDOCK_CACHE_DIR", "CXX", "MAX_JOBS", "LOCAL_RANK"),
+)
+
+
+def survey() -> dict[str, Any]:
+    problems: list[str] = []
+    described = []
+    chosen, trace = None, []
+    try:
+        first_look = registry.backends()
+        answers = {backend.name: _ask_more(backend) for backend in first_look}
+        backends = registry.backends()  # a later hook may have shown one to be broken
+        described = [_describe(backend) | answers[backend.name] for backend in backends]
+        if forced := _settings.forced_accelerator():
+            chosen = registry.usable_backend(forced).name
+            trace = [f"{chosen}: named by OPDOCK_ACCELERATOR"]
+        else:
+            choice = registry.choose(backends)
+            chosen, trace = choice.backend.name if choice.backend else None, list(choice.trace)
+    except OpdockError as error:
+        problems.append(str(error))
+    torch = host.torch_build()
+    if torch is None:
+        problems.append("torch is not installed; install it with `pip install torch`")
+    if [backend["name"] for backend in described] == ["generic"]:
+        problems.append("no plugin is installed; add an extra (cpu, cuda or rocm) for native ops")
+    masks = [name for backend in described for name in backend["visibility_variables"]]
+    cache = build.cache_folder()
+    return {
+        "format": FORMAT,
+        "versions": {
+            "opdock": opdock.__version__,
+            "python": platform.python_version(),
+            "torch": torch and torch.version,
+            "platform": f"{platform.system()} {platform.machine()}",
+        },
+        "accelerator": chosen,
+        "choice": trace,
+        "backends": described,
+        "cache": cache and str(cache),
+        "environment": {n: os.environ[n] for n in (*_VARIABLES, *masks) if n in os.environ},
+        "problems": problems,
+    }
+
+
+def _describe(backend: registry.Backend) -> dict[str, Any]:
+    detection = backend.detection
+    devices = zip(detection.devices if detection else (), backend.capabilities, strict=True)
+    return {
+        "name": backend.name,
+        "state": backend.state,
+        "reason": backend.reason,
+        "fix": backend.fix,
+        "provider": backend.provider,
+        "output": backend.output,
+        "device_type": detection and detection.device_type,
+        "driver_version": detection and detection.driver_version,
+        "communication_backend": detection and detection.communication_backend,
+        "visibility_variables": list(backend.visibility_variables),
+        "devices": [
+            dataclasses.asdict(device)
+            | {"capabilities": {name: dataclasses.asdict(each) for name, each in claims.items()}}
+            for device, claims in devices
+        ],
+    }
+
+
+def _ask_more(backend: registry.Backend) -> dict[str, Any]:
+    answers: dict[str, Any] = {"toolchains": [], "libraries": {}, "ops": []}
+    if backend.state not in ("ready", "unavailable"):
+        return answers
+    try:
+        # A machine with no device can still build for one, so its toolchains matter.
+        toolchains = registry.ask(backend.name, "opdock_toolchains") or ()
+        answers["toolchains"] = [dataclasses.asdict(each) for each in toolchains]
+        if backend.detection:
+            answers["libraries"] = registry.ask(backend.name, "opdock_libraries") or {}
+            targets = dict.fromkeys(device.arch for device in backend.detection.devices)
+            answers["ops"] = [
+                {"name": name, "target": target, **_op_status(backend, name, sources, target)}
+                for name, sources in backend.kernels.items()
+                for target in targets
+            ]
+    except BackendUnavailableError:
+        pass  # the registry has noted the fault
+    return answers
+
+
+def _op_status(
+    backend: registry.Backend, name: str, sources: Sources | None, target: str
+) -> dict[str, str]:
+    if sources is None:
+        return {"status": "plugin", "reason": "", "fix": ""}
+    try:
+        artifact = build.look_up(backend, name, sources, target)
+    except opdock.BuildError as error:
+        return {"status": "reference", "reason": error.found, "fix": error.fix}
+    return {"status": artifact.origin if artifact else "not built", "reason": "", "fix": ""}

@@ -1,0 +1,1 @@
+"""Checks and timings of ops on a real device, which `opdock bench` prints."""
