@@ -2,6 +2,16 @@ import os
 
 import pytest
 
+from support.programs import Site
+
+
+def pytest_collection_modifyitems(config, items):
+    """Tests marked `gpu` run under `-m gpu` alone. All others see no GPU, on any machine."""
+    if config.getoption("markexpr") != "gpu":
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("gpu")])
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+        os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_environment(tmp_path_factory):
@@ -14,3 +24,16 @@ def _private_environment(tmp_path_factory):
                 patch.delenv(name)
         patch.setenv("OPDOCK_CACHE_DIR", str(shared / "cache"))
         yield
+
+
+@pytest.fixture
+def site(tmp_path):
+    return Site(tmp_path)
+
+
+@pytest.fixture
+def kernel_calls(monkeypatch):
+    """Counts the rows that reach the CPU's Adam kernel, and those that reach its reference."""
+    from support.spies import spy_on_adam
+
+    return spy_on_adam(monkeypatch)

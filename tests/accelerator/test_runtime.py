@@ -1,0 +1,105 @@
+"""Device-agnostic code, run on the CPU and, where there is one, on the GPU."""
+
+import time
+
+import pytest
+import torch
+
+import opdock
+
+
+@pytest.fixture(params=["cpu", "generic", pytest.param(None, marks=pytest.mark.gpu, id="gpu")])
+def acc(request):
+    return opdock.get_accelerator(request.param)
+
+
+def test_tensors_land_on_the_current_device(acc):
+    device = acc.set_device()
+    assert torch.ones(1, device=device).device == device == acc.torch_device()
+    with acc.use_device(0) as used:
+        assert used == acc.torch_device(acc.current_device())
+
+
+def test_streams_and_events_order_work(acc):
+    main, side = acc.current_stream(), acc.stream()
+    side.wait_stream(main)
+    with acc.use_stream(side):
+        assert acc.current_stream() == side != main
+        ones = acc.pin_memory(torch.ones(4)).to(acc.torch_device(), non_blocking=True)
+        ready = side.record_event()
+    assert acc.current_stream() == main
+    main.wait_event(ready)
+    total = ones.sum()
+    acc.synchronize()
+    assert (ready.query(), side.query(), total.item()) == (True, True, 4)
+    assert acc.is_pinned(acc.pin_memory(torch.ones(1)))
+
+
+def test_a_timer_measures_its_block(acc):
+    began = time.perf_counter()
+    with acc.timer() as timer:
+        acc.synchronize()
+        time.sleep(0.05)
+        with pytest.raises(opdock.OpdockError, match="no time yet"):
+            _ = timer.seconds
+    assert 0.04 < timer.seconds <= time.perf_counter() - began
+
+
+def test_events_without_timing_refuse_to_time(acc):
+    start, end = acc.event(), acc.event()
+    start.record()
+    end.record()
+    with pytest.raises((ValueError, RuntimeError), match="timing"):
+        start.elapsed_time(end)
+
+
+def test_memory_figures_follow_a_tensor(acc):
+    acc.reset_peak_memory_stats()
+    before = acc.memory_allocated()
+    tensor = torch.ones(128 << 20, dtype=torch.uint8, device=acc.torch_device())
+    assert acc.memory_reserved() - before > 100 << 20
+    del tensor
+    acc.empty_cache()
+    assert acc.max_memory_allocated() - acc.memory_allocated() > 100 << 20
+    acc.reset_peak_memory_stats()
+    assert acc.max_memory_allocated() - acc.memory_allocated() < 20 << 20
+    assert 0 < acc.available_memory() <= acc.total_memory()
+
+
+def test_seeds_and_rng_state_repeat_numbers(acc):
+    def draw():
+        return torch.rand(3, device=acc.torch_device()).tolist()
+
+    acc.manual_seed(7)
+    first, state, second = draw(), acc.get_rng_state(), draw()
+    acc.manual_seed(7)
+    assert draw() == first != second
+    draw()
+    acc.set_rng_state(state)
+    assert draw() == second
+
+
+def test_autocast_lowers_precision(acc):
+    x = torch.ones(2, 2, device=acc.torch_device())
+    with acc.autocast(torch.bfloat16):
+        assert (x @ x).dtype == torch.bfloat16
+
+
+def test_a_graph_runs_for_its_warmup_and_each_replay(acc):
+    count = torch.zeros((), device=acc.torch_device())
+    graph = acc.capture_graph(lambda: count.add_(1) * 10, warmup=2)
+    graph.replay()
+    assert (graph.replay().item(), count.item()) == (40, 4)
+    assert graph.native == acc.supports("graphs")
+
+
+@pytest.mark.filterwarnings("ignore:.*Profiler clears events")
+def test_a_profiler_range_reaches_the_profiler(acc):
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities) as profile, acc.profiler_range("my {part}"):
+        torch.ones(1)
+    assert "my {part}" in [event.name for event in profile.events()]
+
+
+def test_torch_has_the_communication_backend(acc):
+    assert torch.distributed.is_backend_available(acc.communication_backend)

@@ -1,0 +1,57 @@
+import json
+
+import pytest
+
+import opdock
+from opdock.cli import main
+from support.programs import script
+
+
+def test_the_report_shows_devices_toolchains_and_ops_and_builds_nothing(site):
+    report = site.report(HF_TOKEN="secret")
+    cpu = report["backends"]["cpu"]
+    assert report["accelerator"] == "cpu"
+    assert set(cpu["devices"][0]["capabilities"]) == set(opdock.hookspecs.CAPABILITIES)
+    assert cpu["toolchains"][0]["version"]
+    assert {op["name"]: op["status"] for op in cpu["ops"]}["adam"] == "not built"
+    assert "secret" not in json.dumps(report)
+    assert not site.cache.exists()
+
+
+def test_the_report_works_with_a_crashing_torch_a_bad_name_and_no_compiler(site):
+    (site.folder / "torch.py").write_text("import os; os.abort()")
+    text = site.opdock("report", PATH="", OPDOCK_ACCELERATOR="tpu").stdout
+    for part in (
+        "no backend named 'tpu'",
+        "torch is not installed",
+        "no C++ compiler",
+        "cpu: ready",
+    ):
+        assert part in text
+
+
+def test_the_report_says_why_a_compiler_is_rejected_in_any_locale(site, tmp_path):
+    compiler = script(tmp_path / "cc", r"printf 'Fehler \374\033[2J\n' >&2; exit 1")
+    text = site.opdock("report", CXX=compiler, PYTHONIOENCODING="ascii").stdout
+    assert "rejected: it cannot compile C++17 (status 1) Fehler" in text
+    assert "\x1b" not in text
+
+
+def test_bench_checks_and_times_every_op(capsys):
+    assert main(["bench", "--json", "--elements", "70000", "--rounds", "1"]) == 0
+    results = json.loads(capsys.readouterr().out)["results"]
+    assert {each["op"] for each in results} == {"adam", "grad_norm"}
+    for each in results:
+        assert each["origin"] in ("built", "cached")
+        assert each["speedup"] == pytest.approx(each["torch_seconds"] / each["seconds"])
+
+
+def test_bench_refuses_to_time_a_wrong_kernel(capsys, monkeypatch):
+    monkeypatch.setattr(opdock.ops.load("adam"), "kernel", lambda *arguments: None)
+    assert main(["bench", "adam", "--elements", "100"]) == 1
+    assert "adam gives wrong results" in capsys.readouterr().err
+
+
+def test_bench_names_an_unknown_op(capsys):
+    assert main(["bench", "sgd"]) == 1
+    assert "choose from adam" in capsys.readouterr().err

@@ -1,0 +1,96 @@
+"""One wrong thing of many raises before anything changes, and never reaches a kernel."""
+
+import pytest
+import torch
+
+import opdock
+from support.training import adamw, give_gradients, parameters, train
+
+
+def set_grad(make):
+    return lambda param, state, group: setattr(param, "grad", make(param))
+
+
+def set_state(name, value):
+    return lambda param, state, group: state.update({name: value})
+
+
+def set_option(**option):
+    return lambda param, state, group: group.update(option)
+
+
+def freed(param):
+    view = torch.ones(12)[4:]
+    view.untyped_storage().resize_(0)
+    return view
+
+
+MISTAKES = {
+    "gradient of parameter 1 of group 1 is sparse": set_grad(lambda p: p.grad.to_sparse()),
+    "gradient of .* storage freed": set_grad(freed),
+    "^parameter 1 .* storage freed": lambda param, *_: param.untyped_storage().resize_(0),
+    "gradient of .* has shape": lambda param, *_: setattr(param.grad, "data", torch.ones(3)),
+    "is expanded": lambda param, *_: setattr(param, "data", torch.ones(1).expand(8)),
+    "exp_avg_sq of .* has shape": set_state("exp_avg_sq", torch.zeros(7)),
+    "exp_avg of .* must be a tensor": set_state("exp_avg", [0.0] * 8),
+    "exp_avg of .* floating-point": set_state("exp_avg", torch.zeros(8, dtype=torch.int32)),
+    "step must be a number": set_state("step", "three"),
+    "step of .* one real number": set_state("step", torch.zeros(2)),
+    "lr must be a number": set_option(lr="1e-3"),
+    "lr must be .* not nan": set_option(lr=float("nan")),
+    r"betas\[1\] must be": set_option(betas=(0.9, 1.0)),
+    "would erase every gradient": set_option(max_grad_norm=0),
+}
+
+
+@pytest.mark.parametrize("earlier_steps", [0, 2])
+@pytest.mark.parametrize("message", MISTAKES)
+def test_a_mistake_in_the_last_group_changes_nothing(kernel_calls, message, earlier_steps):
+    *sound, wrong = params = parameters([8, 8, 8])
+    optimizer = adamw([{"params": params[:1]}, {"params": params[1:]}])
+    train(optimizer, range(earlier_steps))
+    give_gradients(params, 9)
+    MISTAKES[message](wrong, optimizer.state[wrong], optimizer.param_groups[1])
+
+    def snapshot():
+        return [
+            [p.tolist(), {k: v.tolist() for k, v in optimizer.state.get(p, {}).items()}]
+            for p in sound
+        ]
+
+    before = snapshot()
+    kernel_calls.clear()
+    with pytest.raises((TypeError, ValueError, opdock.OpdockError), match=message):
+        optimizer.step()
+    assert snapshot() == before
+    assert not kernel_calls
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"lr": -1},
+        {"lr": torch.ones(2)},
+        {"eps": -1e-8},
+        {"betas": (1.0, 0.9)},
+        {"betas": 0.9},
+        {"weight_decay": float("nan")},
+        {"max_grad_norm": -1.0},
+        {"state_dtype": "fp32"},
+        {"state_dtype": torch.int8},
+    ],
+    ids=str,
+)
+def test_a_bad_option_is_named_at_once(option):
+    (name,) = option
+    with pytest.raises((TypeError, ValueError), match=name):
+        opdock.optim.AdamW(parameters([1]), **option)
+    with pytest.raises((TypeError, ValueError), match=name):
+        opdock.optim.AdamW([{"params": parameters([1]), **option}])
+
+
+def test_an_error_uses_the_parameters_name():
+    model = torch.nn.Embedding(4, 2, sparse=True)
+    model(torch.tensor([1])).sum().backward()
+    with pytest.raises(opdock.OpdockError, match=r"(?s)'weight'.*SparseAdam"):
+        opdock.optim.AdamW(model.named_parameters()).step()

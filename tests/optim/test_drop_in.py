@@ -1,0 +1,174 @@
+"""What programs written for torch's optimizers rely on."""
+
+import copy
+import inspect
+import weakref
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import opdock
+from support.training import adamw, checked_step, give_gradients, parameters, randn, train
+
+KINDS = [(opdock.optim.Adam, torch.optim.Adam), (opdock.optim.AdamW, torch.optim.AdamW)]
+
+
+@pytest.mark.parametrize(("ours", "theirs"), KINDS)
+def test_arguments_and_defaults_are_torchs(ours, theirs):
+    mine = inspect.signature(ours).parameters
+    for name, each in inspect.signature(theirs).parameters.items():
+        assert (mine[name].default, mine[name].kind) == (each.default, each.kind)
+    assert list(mine)[:6] == list(inspect.signature(theirs).parameters)[:6]
+    assert isinstance(ours(parameters([1])), theirs)
+
+
+def fit(kind, scaler=None, clip=None, **options):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Tanh(), torch.nn.Linear(16, 1))
+    optimizer = kind([{"params": model[0].parameters(), "weight_decay": 0.3}], **options)
+    optimizer.add_param_group({"params": model[2].parameters(), "amsgrad": True})
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, [0.05, 0.01], total_steps=12)
+    for step in range(12):
+
+        def closure(step=step):
+            optimizer.zero_grad()
+            loss = model(randn((4, 8), seed=step)).square().mean()
+            (scaler.scale(loss) if scaler else loss).backward()
+            return loss
+
+        if scaler:
+            closure()
+            if step == 3:
+                model[0].bias.grad[0] = torch.inf
+            if clip:
+                scaler.unscale_(optimizer)
+                torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
+            scaler.step(optimizer)
+            scaler.update()
+        else:
+            assert optimizer.step(closure).requires_grad
+        schedule.step()
+    return [*model.parameters(), *(state["step"] for state in optimizer.state.values())]
+
+
+@pytest.mark.parametrize(("ours", "theirs"), KINDS)
+def test_groups_closures_and_schedulers_train_as_in_torch(kernel_calls, ours, theirs):
+    torch.testing.assert_close(fit(ours), fit(theirs))
+    assert kernel_calls == {"calls": 24, "native": 48}
+
+
+@pytest.mark.parametrize("clipping", ["none", "torch's", "fused"])
+def test_a_grad_scaler_unscales_and_skips(kernel_calls, clipping):
+    def scaler():
+        return torch.amp.GradScaler("cpu", init_scale=1024.0, growth_interval=4)
+
+    options = {"none": {}, "torch's": {"clip": 0.1}, "fused": {"max_grad_norm": 0.1}}[clipping]
+    ours = fit(opdock.optim.AdamW, scaler(), **options)
+    torch.testing.assert_close(ours, fit(torch.optim.AdamW, scaler(), clip=options and 0.1))
+    assert ours[-1] == 11
+    assert kernel_calls["reference"] == 0
+
+
+def test_hooks_run_once_a_step():
+    optimizer, seen = adamw(parameters([3])), []
+    optimizer.register_step_pre_hook(lambda *_: seen.append("before"))
+    optimizer.register_step_post_hook(lambda *_: seen.append("after"))
+    opdock.optim.Adam(parameters([1]))  # torch wraps `step` again for each class
+    train(optimizer, [0])
+    assert seen == ["before", "after"]
+
+
+def test_a_tensor_rate_is_read_at_each_step():
+    rate = torch.tensor(0.125)
+    optimizer = adamw(parameters([9]), lr=rate)
+    train(optimizer, [0])
+    rate.fill_(0.5)
+    checked_step(optimizer)
+
+
+def test_clipping_shows_the_norm_of_the_groups_that_clip_and_keeps_the_gradients():
+    a, b, c = params = parameters([30, 40, 50])
+    groups = [{"params": [a]}, {"params": [b]}, {"params": [c], "max_grad_norm": None}]
+    optimizer = adamw(groups, max_grad_norm=0.5)
+    assert optimizer.grad_norm is None
+    give_gradients(params, 0)
+    before = a.grad.clone()
+    checked_step(optimizer)
+    torch.testing.assert_close(optimizer.grad_norm, torch.cat([a.grad, b.grad]).norm())
+    assert torch.equal(a.grad, before)
+
+
+def test_a_deep_copy_goes_on_alone(kernel_calls):
+    optimizer = adamw(parameters([33]), max_grad_norm=1.0)
+    train(optimizer, [0])
+    twin = copy.deepcopy(optimizer)
+    assert torch.equal(train(optimizer, [1])[0], train(twin, [1])[0])
+    assert kernel_calls["native"] == 3
+
+
+def test_a_differentiable_step_has_the_true_gradient():
+    def stepped(start):
+        param = start.clone()
+        param.grad = start.sin()
+        optimizer = opdock.optim.AdamW([param], lr=0.1, eps=0.5, differentiable=True)
+        optimizer.step()
+        optimizer.step()
+        return param
+
+    assert torch.autograd.gradcheck(stepped, randn(5, torch.float64).requires_grad_(), atol=1e-8)
+
+
+def test_a_compiled_step_still_runs_the_kernel(kernel_calls):
+    optimizer = adamw(parameters([9]))
+    give_gradients(optimizer.param_groups[0]["params"], 0)
+    optimizer.step = torch.compile(optimizer.step, backend="eager")
+    checked_step(optimizer)
+    assert kernel_calls == {"calls": 1, "native": 1}
+
+
+def test_no_gradient_is_kept_alive():
+    optimizer = adamw(parameters([9, 9]))
+    gradient = weakref.ref(train(optimizer, [0, 1])[0].grad)
+    optimizer.zero_grad()
+    assert gradient() is None
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_step_on_dense_tensors_allocates_nothing_of_their_size(dtype):
+    params = parameters([(64, 64, 4, 4)] * 2, dtype)
+    params[1].data = params[1].data.contiguous(memory_format=torch.channels_last)
+    optimizer = adamw(params, max_grad_norm=1.0, stochastic_rounding=True, amsgrad=True)
+    for param in params:
+        param.grad = torch.ones_like(param)
+    optimizer.step()
+    sizes = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    with Watch():
+        optimizer.step()
+    assert max(sizes) == 1
+
+
+def test_dtensors_never_reach_a_kernel(site):
+    site.run("""
+        import warnings; warnings.simplefilter("ignore")
+        import torch, torch.distributed as dist, opdock
+        from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        mesh = init_device_mesh("cpu", (1,))
+        plain, gradient = torch.randn(9, 4), torch.randn(9, 4)
+        spread = distribute_tensor(plain.clone(), mesh, [Shard(0)])
+        plain.grad, spread.grad = gradient, distribute_tensor(gradient, mesh, [Shard(0)])
+        for param in (plain, spread):
+            optimizer = opdock.optim.AdamW([param], lr=0.1, eps=0.1, max_grad_norm=1.0)
+            optimizer.step(), optimizer.step()
+        torch.testing.assert_close(spread.full_tensor(), plain)
+        assert type(optimizer.state[spread]["exp_avg"]) is type(spread)
+        dist.destroy_process_group()
+    """, GLOO_SOCKET_IFNAME="lo", OPDOCK_CACHE_DIR=opdock.build.cache_folder())  # fmt: skip

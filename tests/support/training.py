@@ -1,0 +1,82 @@
+"""Parameters, and torch's unfused float64 Adam as the oracle for ours."""
+
+import torch
+
+import opdock
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+EXTRAS = ("max_grad_norm", "state_dtype", "stochastic_rounding")
+
+
+def randn(shape, dtype=torch.float32, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
+
+
+def parameters(shapes, dtype=torch.float32):
+    return [torch.nn.Parameter(randn(shape, dtype, seed)) for seed, shape in enumerate(shapes)]
+
+
+def give_gradients(params, seed):
+    for index, param in enumerate(params):
+        param.grad = randn(param.shape, param.dtype, 1000 * (seed + 1) + index).to(param.device)
+
+
+def train(optimizer, steps):
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    for seed in steps:
+        give_gradients(params, seed)
+        optimizer.step()
+    return params
+
+
+def wide(tensor):
+    return tensor.detach().to(
+        "cpu", torch.complex128 if tensor.is_complex() else torch.float64, copy=True
+    )
+
+
+def assert_rounded(actual, exact, scale=1.0, roundings=1):
+    """Element by element: fp32 arithmetic, then rounding to `actual`'s dtype. NaN fails."""
+    info = torch.finfo(actual.dtype)
+    arithmetic = 1e-13 if info.bits == 64 else 1e-6
+    torch.testing.assert_close(
+        wide(actual),
+        exact,
+        rtol=roundings * info.eps / 2 + arithmetic,
+        atol=arithmetic * scale + roundings * info.smallest_normal * info.eps / 2,
+    )
+
+
+def checked_step(optimizer):
+    """Take one step, and compare all that it wrote with float64 torch from the same start."""
+    twins, groups, clipped = {}, [], []
+    for group in optimizer.param_groups:
+        for param in group["params"]:
+            twins[param] = wide(param)
+            twins[param].grad = None if param.grad is None else wide(param.grad)
+        names = ("lr", "betas", "eps", "weight_decay", "amsgrad", "maximize")
+        groups.append({name: group[name] for name in names})
+        groups[-1]["params"] = [twins[param] for param in group["params"]]
+        if group["max_grad_norm"]:
+            clipped += groups[-1]["params"]
+    decoupled = optimizer.defaults["decoupled_weight_decay"]
+    oracle = (torch.optim.AdamW if decoupled else torch.optim.Adam)(groups, foreach=False)
+    for param, state in optimizer.state.items():
+        oracle.state[twins[param]] = {name: wide(value) for name, value in state.items()}
+    if clipped:
+        torch.nn.utils.clip_grad_norm_(clipped, optimizer.defaults["max_grad_norm"], foreach=False)
+    oracle.step()
+    optimizer.step()
+    roundings = 2 if optimizer.defaults["stochastic_rounding"] else 1
+    for param, twin in twins.items():
+        assert_rounded(param, twin, roundings=roundings)
+        assert optimizer.state.get(param, {}).keys() == oracle.state.get(twin, {}).keys()
+        for name, value in optimizer.state.get(param, {}).items():
+            assert_rounded(
+                value, oracle.state[twin][name].to(wide(value).dtype), roundings=roundings
+            )
+
+
+def adamw(params, **options):
+    """With a rate and decay large enough to show in 16 bits."""
+    return opdock.optim.AdamW(params, **{"lr": 0.1, "weight_decay": 0.2, "eps": 1e-3, **options})
