@@ -1,0 +1,65 @@
+"""Packs a job into one Python zip application: the worker, its orders and the files."""
+
+import json
+import tarfile
+import zipfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from opdock._text import describe_exception
+from opdock.errors import OpdockError
+from opdock.remote._job import Job
+from opdock.remote._own_code import own_code
+from opdock.remote._worker.orders import Orders
+
+_ENTRY = "from opdock_worker.main import main\n\nmain()\n"
+
+
+def write_program(path: Path, job: Job, folder: Path, files: Iterable[str], terminal: bool) -> None:
+    orders = Orders(
+        compile=job.compile,
+        run=job.run,
+        profile=job.profile,
+        libraries=job.libraries,
+        fetch=job.fetch,
+        env=job.env,
+        timeout=job.timeout,
+        terminal=terminal,
+    )
+    with zipfile.ZipFile(
+        path, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False
+    ) as program:
+        program.writestr("__main__.py", _ENTRY)
+        program.writestr("orders.json", json.dumps(orders._asdict()))
+        for source in Path(__file__).with_name("_worker").glob("*.py"):
+            program.write(source, f"opdock_worker/{source.name}")
+        if "opdock" in job.libraries:
+            for name, content in own_code().files.items():
+                if isinstance(content, Path):
+                    program.write(content, f"site/{name}")
+                else:
+                    program.writestr(f"site/{name}", content)
+        # tar keeps modes, times, links and names in any encoding, which zip does not.
+        with (
+            program.open("folder.tar", "w", force_zip64=True) as member,
+            tarfile.open(fileobj=member, mode="w|") as archive,
+        ):
+            for name in files:
+                _add(archive, folder, name)
+
+
+def _add(archive: tarfile.TarFile, folder: Path, name: str) -> None:
+    try:
+        archive.add(folder / name, name, recursive=False, filter=_without_owner)
+    except OSError as error:
+        raise OpdockError(
+            f"{name} cannot be packed.",
+            found=describe_exception(error),
+            fix="make it readable or list it in .gitignore, and see that TMPDIR has room",
+        ) from error
+
+
+def _without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    member.uid = member.gid = 0
+    member.uname = member.gname = ""
+    return member

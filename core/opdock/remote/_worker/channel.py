@@ -1,0 +1,44 @@
+"""The link to the user: marked lines of ASCII go out, and the end of input means stop."""
+
+import base64
+import contextlib
+import json
+import os
+import signal
+import threading
+
+MARK = b"@opdock "
+
+
+class Channel:
+    def __init__(self) -> None:
+        self.stopped = False  # no Event: a signal handler must take no lock
+        self._lock = threading.Lock()
+        # A handler also gives our children the default action where we inherited "ignore".
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, self._stop)
+        threading.Thread(target=self._watch_input, daemon=True).start()
+
+    def send(self, kind: str, **fields: object) -> None:
+        line = MARK + json.dumps({"kind": kind, **fields}).encode() + b"\n"
+        with self._lock:
+            try:
+                while line:
+                    line = line[os.write(1, line) :]
+            except OSError:  # the user is gone
+                self._stop()
+
+    def send_bytes(self, kind: str, data: bytes) -> None:
+        self.send(kind, data=base64.b64encode(data).decode())
+
+    def note(self, text: str) -> None:
+        self.send("note", text=text)
+
+    def _watch_input(self) -> None:
+        with contextlib.suppress(OSError):
+            while os.read(0, 4096):
+                pass
+        self._stop()
+
+    def _stop(self, *_: object) -> None:
+        self.stopped = True

@@ -1,0 +1,92 @@
+"""Runs one command until it ends, the time is up, or the user stops it."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from .channel import Channel
+from .processes import Family
+
+TIMED_OUT, INTERRUPTED = 124, 130
+GRACE = 5  # seconds
+
+
+class Outcome(NamedTuple):
+    status: int
+    timed_out: bool = False
+
+
+class Shell(NamedTuple):
+    channel: Channel
+    folder: Path
+    deadline: float
+    terminal: bool
+
+    def run(
+        self, line: str, env: Mapping[str, str], wrapper: Sequence[str] = (), grace: float = GRACE
+    ) -> Outcome:
+        """`grace` is how long an interrupted command gets to finish writing."""
+        if self.channel.stopped:
+            return Outcome(INTERRUPTED)
+        stdout, stderr = _terminal() if self.terminal else os.pipe(), os.pipe()
+        process = subprocess.Popen(
+            [*wrapper, shutil.which("bash") or "/bin/sh", "-c", line],
+            cwd=self.folder,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=stdout[1],
+            stderr=stderr[1],
+            start_new_session=True,
+        )
+        pumps = []
+        for kind, (ours, theirs) in (("stdout", stdout), ("stderr", stderr)):
+            os.close(theirs)
+            pumps.append(threading.Thread(target=self._pump, args=(kind, ours), daemon=True))
+            pumps[-1].start()
+        family = Family(process)
+        try:
+            outcome = self._wait(family)
+            cut_short = process.returncode is None
+            if cut_short:
+                family.interrupt()
+            ended = family.wait(grace if cut_short else 2)
+        finally:
+            family.kill()
+        for pump in pumps:
+            pump.join()
+        if not ended:
+            self.channel.note("killed the processes that were still running")
+        return outcome
+
+    def _wait(self, family: Family) -> Outcome:
+        while (status := family.poll()) is None:
+            if self.channel.stopped:
+                return Outcome(INTERRUPTED)
+            if time.monotonic() > self.deadline:
+                return Outcome(TIMED_OUT, timed_out=True)
+            time.sleep(0.02)
+        return Outcome(status if status >= 0 else 128 - status)
+
+    def _pump(self, kind: str, descriptor: int) -> None:
+        with contextlib.suppress(OSError):  # a terminal ends with EIO
+            while data := os.read(descriptor, 65536):
+                self.channel.send_bytes(kind, data)
+        os.close(descriptor)
+
+
+def _terminal() -> tuple[int, int]:
+    """C's stdio holds output back unless it writes to a terminal."""
+    import tty  # absent on Windows, which may still send jobs
+
+    try:
+        ours, theirs = os.openpty()
+    except OSError:  # a container may have none
+        return os.pipe()
+    tty.setraw(theirs)
+    return ours, theirs

@@ -1,0 +1,78 @@
+"""Checks that this machine has the libraries that a job names, and puts them on its paths."""
+
+import ctypes.util
+import importlib.util
+import os
+import platform
+import shlex
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from .orders import Refusal
+
+_SHARED = ("cublas", "cudnn", "cufft", "curand", "cusolver", "cusparse", "nccl", "nvrtc")
+LIBRARIES = (*_SHARED, "opdock", "torch")
+
+
+def add_path(env: dict[str, str], variable: str, folder: Path, *, first: bool = False) -> None:
+    present = [each for each in env.get(variable, "").split(os.pathsep) if each]
+    if str(folder) not in present:
+        env[variable] = os.pathsep.join(
+            [str(folder), *present] if first else [*present, str(folder)]
+        )
+
+
+def toolkits(env: dict[str, str]) -> list[Path]:
+    return [Path(home) for home in (env.get("CUDA_HOME"), "/usr/local/cuda") if home]
+
+
+def provide(libraries: Sequence[str], env: dict[str, str], private: Path) -> None:
+    # So that `python` is the interpreter whose packages are checked here.
+    add_path(env, "PATH", Path(sys.executable).parent, first=True)
+    for name in libraries:
+        if name == "opdock":
+            _provide_opdock(env, private)
+        elif name in _SHARED:
+            _provide_shared(name, env)
+        elif importlib.util.find_spec(name) is None:
+            raise Refusal(
+                f"the job needs {name}, which {platform.node()} lacks.",
+                found=f"{sys.executable} cannot import it",
+                fix=f"install {name} for that interpreter",
+            )
+
+
+def _provide_opdock(env: dict[str, str], private: Path) -> None:
+    command = private / "bin" / "opdock"
+    command.parent.mkdir()
+    command.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m opdock "$@"\n')
+    command.chmod(0o755)
+    add_path(env, "PATH", command.parent, first=True)
+    add_path(env, "PYTHONPATH", private / "site", first=True)
+
+
+def _provide_shared(name: str, env: dict[str, str]) -> None:
+    def holding(folders: Iterable[Path]) -> Path | None:
+        return next((each for each in folders if any(each.glob(f"lib{name}.so*"))), None)
+
+    named = [Path(each) for each in env.get("LD_LIBRARY_PATH", "").split(os.pathsep) if each]
+    folder = holding([*named, *(home / "lib64" for home in toolkits(env))])
+    if folder is None and ctypes.util.find_library(name):
+        return
+    folder = folder or holding(
+        each for site in sys.path for each in Path(site).glob("nvidia/*/lib")
+    )
+    if folder is None:
+        raise Refusal(
+            f"the job needs {name}, which {platform.node()} lacks.",
+            found=f"no lib{name}.so in the system's folders, LD_LIBRARY_PATH, the CUDA toolkit "
+            f"or the wheels of {sys.executable}",
+            fix="install it there, or name its folder with --env LD_LIBRARY_PATH=FOLDER",
+        )
+    add_path(env, "LD_LIBRARY_PATH", folder)
+    add_path(env, "LIBRARY_PATH", folder)
+    if (headers := folder.parent / "include").is_dir():
+        # Unlike CPATH, these rank below the -isystem folders of a toolkit.
+        add_path(env, "C_INCLUDE_PATH", headers)
+        add_path(env, "CPLUS_INCLUDE_PATH", headers)

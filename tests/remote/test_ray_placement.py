@@ -1,0 +1,58 @@
+import pytest
+
+from opdock import OpdockError, remote
+from opdock.remote.runners._ray_placement import choose_resources
+
+NODES = [
+    {"CPU": 8, "GPU": 8, "accelerator_type:H100": 1},
+    {"CPU": 8, "GPU": 2, "accelerator_type:A100": 1},
+    {"CPU": 8, "GPU": 2, "accelerator_type:A100-80G": 1},
+    {"CPU": 8, "GPU": 1, "accelerator_type:AMD-Instinct-MI300X-OAM": 1},
+    {"CPU": 8, "GPU": 1, "accelerator_type:Novel": 1},
+    {"GPU": 16, "accelerator_type:T4": 1},
+]
+
+
+@pytest.mark.parametrize(
+    ("fields", "kind"),
+    [
+        ({}, None),
+        ({"gpu_count": 8}, None),
+        ({"gpu": "novel"}, "Novel"),
+        ({"gpu": "A100-80GB"}, "A100-80G"),
+        ({"gpu": "A100", "gpu_memory": 80}, "A100-80G"),
+        ({"gpu_memory": 16}, "A100"),
+        ({"gpu_memory": 16, "gpu_count": 4}, "H100"),
+        ({"gpu_memory": 100}, "AMD-Instinct-MI300X-OAM"),
+    ],
+)
+def test_the_smallest_kind_that_one_node_has_enough_of_is_chosen(fields, kind):
+    job = remote.Job(run="true", **fields)
+    options = choose_resources(job, NODES)
+    assert (options.get("accelerator_type"), options["num_gpus"]) == (kind, job.gpu_count)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"gpu_count": 9},
+        {"gpu": "A10"},
+        {"gpu": "T4"},
+        {"gpu": "-"},
+        {"gpu": "A100", "gpu_count": 4},
+        {"gpu": "Novel", "gpu_memory": 1},
+    ],
+)
+def test_what_no_one_node_has_is_refused(fields):
+    with pytest.raises(
+        OpdockError, match=r"(?s)no node of the Ray cluster.*8 GPUs, H100 \(80 GB\)"
+    ):
+        choose_resources(remote.Job(run="true", **fields), NODES)
+
+
+@pytest.mark.parametrize("address", ["local", "http://127.0.0.1:8265"])
+def test_an_address_that_is_no_cluster_s_is_refused(project, address):
+    project.on, project.env["RAY_ADDRESS"] = "ray", address
+    done = project.run("--run", "true", "--dry-run")
+    assert done.returncode == 1
+    assert "ray://HEAD:10001" in done.stderr
