@@ -35,7 +35,7 @@ def contenders(model: torch.nn.Module, ids: torch.Tensor) -> dict[str, Callable[
     def torch_counter() -> int:
         with FlopCounterMode(display=False) as counter:
             model(ids)
-        return counter.get_total_flops() // 2
+        return int(counter.get_total_flops()) // 2
 
     return {
         "plain forward": plain,

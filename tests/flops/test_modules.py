@@ -124,6 +124,13 @@ def test_a_compiled_model_is_counted_and_still_compiles_afterwards():
     assert len(graphs) == 1
 
 
+def test_a_model_that_compiles_as_it_runs_is_counted():
+    def model(x):
+        return torch.compile(lambda x: x @ x + 1, backend="eager")(x)
+
+    assert profile(model, (ones(2, 2),)).flops == 20
+
+
 def test_backward_counts_only_the_gradients_that_are_needed():
     model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(inplace=True), nn.Linear(8, 3), nn.Linear(3, 2))
     model[3].requires_grad_(False)

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -57,8 +56,6 @@ def is_lazy(module: nn.Module) -> bool:
 
 def uncompiled() -> contextlib.AbstractContextManager[Any]:
     """Run compiled code as written: its kernels bypass the dispatcher, and hooks recompile it."""
-    if "torch._dynamo" not in sys.modules:
-        return contextlib.nullcontext()
     stance: contextlib.AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")
     return stance
 

@@ -56,10 +56,6 @@ class Counter(TorchDispatchMode):
         self._plans: dict[Op, _Plan] = {}
         self._meta = MetaValues() if state.uses_meta else None
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # compiling is off while we count, and skipping it takes seconds to import
-
     def __torch_dispatch__(
         self,
         func: Any,

@@ -17,7 +17,7 @@ from opdock._text import describe_exception
 from opdock.errors import OpdockError
 from opdock.flops._tensors import memory_of, tensors_in
 
-_MAX_TWIN_ELEMENTS = 2**22
+_MAX_TWIN_ELEMENTS = 2**20
 _META = torch.device("meta")
 _READING = ("aten::_local_scalar_dense", "aten::item", "aten::equal", "aten::_to_copy", "aten::to")
 
