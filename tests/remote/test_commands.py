@@ -96,11 +96,11 @@ def test_a_dry_run_shows_the_job_and_starts_nothing(project, tmp_path):
 
 
 @pytest.mark.slow
-def test_opdock_report_runs_from_the_copy_that_was_sent(project):
-    where = (
-        "python -c 'import opdock_cpu, sys; sys.exit(\"opdock-job-\" not in opdock_cpu.__file__)'"
-    )
-    done = project.run("--run", f"opdock report --json && {where}")
+def test_opdock_bench_builds_a_kernel_from_the_copy_that_was_sent(project):
+    bench = "opdock bench grad_norm --elements 1024 --rounds 1 --json"
+    where = "python -c 'import opdock_cpu; print(opdock_cpu.__file__)' >where"
+    settings = ["--env", "OPDOCK_CACHE_DIR", "--env", "OPDOCK_REQUIRE_NATIVE=1"]
+    done = project.run("--run", f"{where} && {bench}", "--fetch", "where", *settings)
     assert done.returncode == 0, done.stderr
-    backends = {each["name"]: each["state"] for each in json.loads(done.stdout)["backends"]}
-    assert backends["cpu"] == "ready"
+    assert "grad_norm" in json.dumps(json.loads(done.stdout))
+    assert "opdock-job-" in (project.out / "where").read_text()

@@ -64,8 +64,9 @@ def test_the_time_limit_stops_the_job(project):
     assert project.run("--run", "sleep 300", "--timeout", "0.2").returncode == 124
 
 
-def test_opdock_report_runs_on_a_node_without_opdock(project):
-    done = project.run("--run", "opdock report --json")
+def test_opdock_report_runs_on_a_node_without_opdock_and_sees_no_gpu_unasked(project):
+    no_gpus = 'test -z "${CUDA_VISIBLE_DEVICES-all}"'
+    done = project.run("--run", f"{no_gpus} && opdock report --json")
     assert done.returncode == 0, done.stderr
     backends = {each["name"]: each["state"] for each in json.loads(done.stdout)["backends"]}
     assert backends["cpu"] == "ready"

@@ -32,7 +32,9 @@ def own_code() -> OwnCode:
         seen.add(name)
         try:
             distribution = importlib_metadata.distribution(name)
-        except importlib_metadata.PackageNotFoundError:  # its marker excludes this machine
+        except importlib_metadata.PackageNotFoundError:
+            if not marker:  # else it is meant for other platforms
+                code.requirements.append(requirement.strip())
             continue
         if name in packages:
             for package in packages[name]:

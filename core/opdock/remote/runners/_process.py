@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 
 class Process:
-    def __init__(self, program: str, env: Mapping[str, str] | None = None) -> None:
+    def __init__(self, program: str, env: Mapping[str, str]) -> None:
         # The program must outlive us to end the job's processes, so it gets a session of its own,
         # and a shell for a parent: Ray kills the children of a worker that exits.
         self._child = subprocess.Popen(

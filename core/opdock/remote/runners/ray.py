@@ -48,7 +48,8 @@ class RayRunner(Runner):
             # One thread waits in `read` while another answers `stop`.
             actor = ray.remote(_ray_actor.OpdockJob).options(max_concurrency=2, **options).remote()
             stack.callback(ray.kill, actor)
-            _await_start(ray, actor.start.remote(program.read_bytes()), job)
+            started = actor.start.remote(ray.put(program.read_bytes()), job.gpu_count)
+            _await_start(ray, started, job)
             yield _ActorConnection(ray, actor)
 
 
@@ -76,10 +77,11 @@ def _connect(ray: Any, address: str) -> None:
         _knock(ray, address)
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except Exception as error:
+        where = "on this machine" if address == "auto" else f"at {address}"
         raise OpdockError(
-            f"cannot join a Ray cluster at {address}.",
+            f"cannot join a Ray cluster {where}.",
             found=describe_exception(error),
-            fix=f"{_ADDRESS_FIX}\nuse the cluster's versions of Ray and Python",
+            fix=f"{_ADDRESS_FIX}\nuse the cluster's token, and its versions of Ray and Python",
         ) from error
 
 
