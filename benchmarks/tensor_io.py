@@ -29,15 +29,19 @@ MIB = 1 << 20
 ALIGNED, PLAIN = "opdock, aligned_empty", "opdock, torch.empty"
 
 
+def run_peer(command: list[str]) -> "subprocess.CompletedProcess[str]":
+    # Huge pages speed up direct I/O, and aligned_empty asks for them, so the peers get them too.
+    environment = {**os.environ, "LC_ALL": "C", "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+    return subprocess.run(command, capture_output=True, text=True, check=True, env=environment)
+
+
 def dd(path: Path, size: int, writing: bool) -> float:
     """Seconds by dd's own clock, which leaves its start-up out."""
     ends = [f"if={path}", "of=/dev/null", "iflag=direct,count_bytes"]
     if writing:
         ends = ["if=/dev/zero", f"of={path}", "oflag=direct", "iflag=count_bytes", "conv=notrunc"]
     command = ["dd", *ends, "bs=16M", f"count={size}"]
-    environment = {**os.environ, "LC_ALL": "C"}
-    said = subprocess.run(command, capture_output=True, text=True, check=True, env=environment)
-    return float(re.findall(r"copied, (\S+) s", said.stderr)[0])
+    return float(re.findall(r"copied, (\S+) s", run_peer(command).stderr)[0])
 
 
 def fio(path: Path, size: int, writing: bool) -> float:
@@ -45,8 +49,7 @@ def fio(path: Path, size: int, writing: bool) -> float:
     kind = "write" if writing else "read"
     command = ["fio", "--name=peer", f"--filename={path}", f"--size={size}", f"--rw={kind}"]
     command += ["--direct=1", "--ioengine=libaio", "--bs=4M", "--iodepth=8", "--output-format=json"]
-    said = subprocess.run(command, capture_output=True, text=True, check=True)
-    return size / float(json.loads(said.stdout)["jobs"][0][kind]["bw_bytes"])
+    return size / float(json.loads(run_peer(command).stdout)["jobs"][0][kind]["bw_bytes"])
 
 
 def ours(tensor: torch.Tensor, path: Path, size: int, writing: bool) -> float:

@@ -25,7 +25,9 @@ def aligned_empty(
     """Like `torch.empty` on the CPU, but starting on a page, so that direct I/O needs no copy."""
     like = torch.empty(size if isinstance(size, Sequence) else (size,), dtype=dtype, device="meta")
     storage = _aligned_storage(like.nbytes, pin_memory)
-    return torch.empty(0, dtype=like.dtype, device="cpu").set_(storage, 0, like.shape)
+    return torch.empty(0, dtype=like.dtype, device="cpu").set_(
+        storage, 0, like.shape, like.stride()
+    )
 
 
 def _aligned_storage(size: int, pinned: bool) -> torch.UntypedStorage:

@@ -1,6 +1,7 @@
 """A future whose failure is never silent, and which never hangs a forked child."""
 
 import os
+import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -21,8 +22,8 @@ class Outcome(Future[T]):
         self._cancel_report: Callable[[], object] | None = None
 
     def succeed(self, value: T) -> None:
-        self._forget(self)
         self.set_result(value)
+        self._forget(self)
 
     def fail(self, error: BaseException) -> None:
         self._cancel_report = weakref.finalize(self, _report, self._process, str(error)).detach
@@ -40,11 +41,13 @@ class Outcome(Future[T]):
         return self._cancel_report is not None
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        if os.getpid() != self._process and not self.done():
-            raise OpdockError(
-                "this transfer was started before a fork, and goes on only in the parent.",
-                fix="wait for it before forking, or start it again in the child",
-            )
+        if os.getpid() != self._process:
+            self._condition = threading.Condition()  # one of the parent's threads may have held it
+            if not self.done():
+                raise OpdockError(
+                    "this transfer was started before a fork, and goes on only in the parent.",
+                    fix="wait for it before forking, or start it again in the child",
+                )
         error = super().exception(timeout)
         cancel_report, self._cancel_report = self._cancel_report, None
         if cancel_report is not None:

@@ -8,6 +8,8 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
+from opdock._log import warn
+
 _IDLE_SECONDS = 0.1  # also the longest that an idle thread delays the exit
 
 
@@ -19,7 +21,7 @@ class Pool:
         self._threads = self._idle = 0
 
     def submit(self, task: Callable[[], None], *, first: bool = False) -> None:
-        """Run a task that never raises."""
+        """Queue a task, or run it now if there can be no thread."""
         with self._has_work:
             if len(self._tasks) >= self._idle and self._threads < self.limit:
                 self._try_to_add_thread()
@@ -40,7 +42,10 @@ class Pool:
 
     def _work(self) -> None:
         while task := self._next_task():
-            task()
+            try:
+                task()
+            except BaseException as error:  # futures let a callback's SystemExit through
+                warn(f"a transfer's callback raised {error!r}")
             del task  # and with it the tensor, before this thread sleeps
 
     def _next_task(self) -> Callable[[], None] | None:
