@@ -5,19 +5,36 @@ PROJECTS := pyproject.toml hatch_build.py $(addsuffix /pyproject.toml,$(PLUGINS)
 PYTEST := -m pytest -n 2 --dist loadfile
 CPU_TORCH := torch==2.13.0
 
-.PHONY: run test test-cpu-torch lint bench dist
+.PHONY: run test test-cpu-torch test-gpu hiprtc lint bench dist
 
 # Install, report, then build, check and time the ops.
 run: .venv/.opdock
 	.venv/bin/opdock report
 	.venv/bin/opdock bench
 
-test: .venv/.dev
+test: .venv/.dev $(if $(shell command -v micromamba),hiprtc)
 	.venv/bin/python $(PYTEST)
 
 # The parts that touch torch, on an older release.
 test-cpu-torch: .venv-cpu/.opdock
 	.venv-cpu/bin/python $(PYTEST) -m "not slow" tests/accelerator tests/host tests/ops tests/optim
+
+# On real hardware, with the torch and pytest that $(PYTHON) has. It installs nothing.
+test-gpu: export PYTHONPATH = $(shell $(PYTHON) tests/support/from_checkout.py)
+test-gpu: export OPDOCK_REQUIRE_NATIVE = 1
+test-gpu:
+	$(PYTHON) -m opdock report
+	$(PYTHON) -c 'import opdock; assert opdock.get_accelerator().device_type == "cuda", "no GPU"'
+	$(PYTHON) -m pytest -m gpu $(shell grep -rl --include='test_*.py' mark.gpu tests)
+	$(PYTHON) -m opdock check
+	$(PYTHON) -m opdock bench
+
+# AMD's real runtime compiler, for testing with no GPU.
+hiprtc: .tools/hip/.ready
+.tools/hip/.ready:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/hip --channel conda-forge \
+		hip-runtime-amd=6.3.3 llvm-tools=22
+	touch $@
 
 lint: .venv/.dev
 	.venv/bin/ruff check .
@@ -25,10 +42,11 @@ lint: .venv/.dev
 	.venv/bin/mypy
 
 # Installed as users get it, with bytecode, so that start-up times are theirs.
-bench: .venv-cpu/.opdock
+bench: .venv-cpu/.opdock .venv/.opdock hiprtc
 	.venv-cpu/bin/pip install --no-build-isolation -r requirements/bench.txt
 	.venv-cpu/bin/python -m compileall -q core plugins
-	.venv-cpu/bin/python benchmarks/adam.py
+	CUDA_HOME=$$(echo $(CURDIR)/.venv/lib/*/site-packages/nvidia/cu[0-9]*) ROCM_PATH=$(CURDIR)/.tools/hip \
+		.venv-cpu/bin/python benchmarks/adam.py
 
 dist: .venv/.dev
 	rm -rf dist
@@ -41,7 +59,7 @@ dist: .venv/.dev
 	.venv/bin/pip install $(EDITABLE) numpy
 	touch $@
 
-.venv/.dev: .venv/.opdock requirements/dev.txt requirements/remote.txt
+.venv/.dev: .venv/.opdock $(filter-out %/bench.txt,$(wildcard requirements/*.txt))
 	.venv/bin/pip install -r requirements/dev.txt
 	touch $@
 

@@ -84,6 +84,12 @@ def build() -> None:
     with tempfile.TemporaryDirectory() as cache:
         cold = {name: load(name, cache) for name in _LOAD}
         show("Cold build of Adam", cold, against(cold["deepspeed"] / cold["opdock"], 20))
+        for backend, target in (("cuda", "9.0"), ("rocm", "gfx942")):
+            words = ["build", "adam", "--backend", backend, "--arch", target]
+            work = f"import opdock.cli; assert opdock.cli.main({words}) == 0"
+            seconds = in_new_process(work, OPDOCK_CACHE_DIR=cache)["seconds"]
+            times = {"opdock": seconds, "deepspeed's CPU build": cold["deepspeed"]}
+            show(f"opdock {' '.join(words)}", times, against(cold["deepspeed"] / seconds, 10))
         rounds = [{name: load(name, cache) for name in _LOAD} for _ in range(7)]
         warm = {name: statistics.median(each[name] for each in rounds) for name in _LOAD}
         show("Warm load", warm, against(warm["deepspeed"] / warm["opdock"], 100))

@@ -4,13 +4,16 @@ import pytest
 
 from support.programs import Site
 
+TOOLKITS = ("TORCH_CUDA_ARCH_LIST", "PYTORCH_ROCM_ARCH")
+
 
 def pytest_collection_modifyitems(config, items):
     """Tests marked `gpu` run under `-m gpu` alone. All others see no GPU, on any machine."""
     if config.getoption("markexpr") != "gpu":
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("gpu")])
         items[:] = [item for item in items if not item.get_closest_marker("gpu")]
-        os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
+        if not config.pluginmanager.has_plugin("support.emulated"):
+            os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -20,7 +23,7 @@ def _private_environment(tmp_path_factory):
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
-            if name.startswith("OPDOCK_") or name in ("CXX", "LOCAL_RANK", "MAX_JOBS"):
+            if name.startswith("OPDOCK_") or name in ("CXX", "LOCAL_RANK", "MAX_JOBS", *TOOLKITS):
                 patch.delenv(name)
         patch.setenv("OPDOCK_CACHE_DIR", str(shared / "cache"))
         yield
@@ -37,3 +40,10 @@ def kernel_calls(monkeypatch):
     from support.spies import spy_on_adam
 
     return spy_on_adam(monkeypatch)
+
+
+@pytest.fixture(scope="session")
+def stand_ins(tmp_path_factory):
+    from support.stand_ins import StandIns
+
+    return StandIns(tmp_path_factory.mktemp("stand_ins"))

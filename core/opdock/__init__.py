@@ -12,7 +12,7 @@ from opdock import _process  # noqa: F401  (notes which process imported opdock,
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from opdock import flops, host, ops, optim, remote
+    from opdock import flops, gpu, host, io, ops, optim, remote
     from opdock.accelerator import Accelerator, get_accelerator, set_accelerator, use_accelerator
     from opdock.errors import BackendUnavailableError, BuildError, OpdockError
     from opdock.hookspecs import (
@@ -47,8 +47,10 @@ __all__ = [
     "backends",
     "flops",
     "get_accelerator",
+    "gpu",
     "hookimpl",
     "host",
+    "io",
     "ops",
     "optim",
     "register_backend",
@@ -57,7 +59,7 @@ __all__ = [
     "use_accelerator",
 ]
 
-_SUBMODULES = ("flops", "host", "ops", "optim", "remote")
+_SUBMODULES = ("flops", "gpu", "host", "io", "ops", "optim", "remote")
 # Lightest first, so that a plugin which needs only the contract imports nothing else.
 _HOMES = ("errors", "hookspecs", "registry", "accelerator")
 

@@ -40,6 +40,15 @@ class Device:
     warp_size: int | None = None
     uuid: str | None = None
     selector: str | None = None  # names it in the first visibility variable; default: its index
+    targets: Sequence[str] = ()  # all that it can run, best first; default: `arch` alone
+    runtime: Sequence[int] = ()  # the version of what loads its code: CUDA's driver, HIP, glibc
+
+    def misfit(self, needs_runtime: Sequence[int]) -> str | None:
+        """Why code that needs this runtime version cannot be loaded here, if it cannot."""
+        if not self.runtime or tuple(needs_runtime) <= tuple(self.runtime):
+            return None
+        needed, present = (".".join(map(str, each)) for each in (needs_runtime, self.runtime))
+        return f"it needs runtime version {needed}, and this machine has {present}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,6 +113,7 @@ class Recipe:
     steps: Sequence[Step]
     tools: Sequence[str] = ()  # files whose size and age identify the compiler, without running it
     variables: Sequence[str] = ()  # environment variables that change the result
+    needs_runtime: Sequence[int] = ()  # the least `Device.runtime` that loads the artifact
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,10 +129,14 @@ class Hooks:
     """Detection asks the first three hooks in one probe. The rest are asked only when needed."""
 
     @hookspec(firstresult=True)
-    def opdock_detect(self) -> Detection | Unavailable | Broken:
+    def opdock_detect(
+        self, started: Sequence[Mapping[str, str]]
+    ) -> Detection | Unavailable | Broken:
         """Say which devices are here. Runs in a probe, so it may ask the real driver.
 
         Every program waits for this: import no torch, start no compiler, create no context.
+        If the user's process has already started `torch.cuda`, `started` holds torch's properties
+        of each device, as text. They outrank the driver's, since a mask may have changed since.
         """
         raise NotImplementedError
 
@@ -146,6 +160,22 @@ class Hooks:
 
         Runs in a probe until this plugin has built the op once, and from then on in the user's
         process, on every load. So look only at files and variables: start and load nothing.
+        """
+
+    @hookspec(firstresult=True)
+    def opdock_targets(
+        self, requested: str | None, present: Sequence[str]
+    ) -> Sequence[str] | Unavailable | None:
+        """Turn a target list, as typed, into targets that can be built. Runs in a probe.
+
+        With None, give the default. `present` holds the visible devices' `arch`, if there are any.
+        """
+
+    @hookspec(firstresult=True)
+    def opdock_gpu_driver(self) -> object:
+        """Give an `opdock.gpu.Driver`. Runs in the user's process, when a kernel is loaded.
+
+        Without this hook, an artifact is a shared library for the CPU.
         """
 
     @hookspec(firstresult=True)

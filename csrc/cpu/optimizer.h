@@ -85,7 +85,7 @@ OPDOCK_INLINE bool update_if_it_is(const Maths maths, Piece<Maths> piece, i64 co
   // Two halves in turn keep more reads in flight than one pass does. Four are too many.
   const i64 half = (count / kStride + 1) / 2 * kStride;
   for (i64 start = 0; start < half; start += kStride) {
-    _Pragma("GCC unroll 1") for (i64 i = start; i < count; i += half) {
+    OPDOCK_NO_UNROLL for (i64 i = start; i < count; i += half) {
       prefetch(piece.param, i, kParam);
       prefetch(piece.grad, i, kParam);
       OPDOCK_UNROLL for (int s = 0; s < Maths::kUsualStates; ++s) prefetch(piece.state[s], i, kState);

@@ -59,7 +59,7 @@ def test_flags_target_and_compiler_count(source, tmp_path, monkeypatch):
     paths = [obtain(source), obtain(source, flags=["-DX"]), obtain(source, best)]
     script(tmp_path / "cc", '# upgraded\nexec g++ "$@"')
     paths.append(obtain(source))
-    assert len({each.path.parent for each in paths}) == (3 if best == "baseline" else 4)
+    assert len({each.path.parent for each in paths}) == (3 if best == os.uname().machine else 4)
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:999], lambda data: b"", bytes.swapcase])

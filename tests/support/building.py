@@ -21,7 +21,7 @@ def write_kernel(folder, value=1):
 
 def obtain(source, target="baseline", **options):
     sources = opdock.Sources(files=[str(source)], **options)
-    return build.obtain(registry.backend("cpu"), "tiny", sources, target)
+    return build.Request(registry.backend("cpu"), "tiny", sources, target).obtain()
 
 
 def value_of(artifact):

@@ -5,15 +5,17 @@ import torch
 import opdock
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-EXTRAS = ("max_grad_norm", "state_dtype", "stochastic_rounding")
 
 
 def randn(shape, dtype=torch.float32, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
 
 
-def parameters(shapes, dtype=torch.float32):
-    return [torch.nn.Parameter(randn(shape, dtype, seed)) for seed, shape in enumerate(shapes)]
+def parameters(shapes, dtype=torch.float32, device="cpu"):
+    return [
+        torch.nn.Parameter(randn(shape, dtype, seed).to(device))
+        for seed, shape in enumerate(shapes)
+    ]
 
 
 def give_gradients(params, seed):
@@ -57,7 +59,7 @@ def checked_step(optimizer):
         names = ("lr", "betas", "eps", "weight_decay", "amsgrad", "maximize")
         groups.append({name: group[name] for name in names})
         groups[-1]["params"] = [twins[param] for param in group["params"]]
-        if group["max_grad_norm"]:
+        if group.get("max_grad_norm"):
             clipped += groups[-1]["params"]
     decoupled = optimizer.defaults["decoupled_weight_decay"]
     oracle = (torch.optim.AdamW if decoupled else torch.optim.Adam)(groups, foreach=False)
@@ -67,7 +69,7 @@ def checked_step(optimizer):
         torch.nn.utils.clip_grad_norm_(clipped, optimizer.defaults["max_grad_norm"], foreach=False)
     oracle.step()
     optimizer.step()
-    roundings = 2 if optimizer.defaults["stochastic_rounding"] else 1
+    roundings = 2 if optimizer.defaults.get("stochastic_rounding") else 1
     for param, twin in twins.items():
         assert_rounded(param, twin, roundings=roundings)
         assert optimizer.state.get(param, {}).keys() == oracle.state.get(twin, {}).keys()

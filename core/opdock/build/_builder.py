@@ -1,5 +1,6 @@
-"""Gets an artifact: from the cache if it is there, else by building it."""
+"""Gets an artifact: from a bundle, else from the cache, else by building it."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -7,13 +8,14 @@ from typing import Literal, NamedTuple
 from opdock import registry
 from opdock.build import _cache, _inputs
 from opdock.errors import BuildError
-from opdock.hookspecs import Recipe, Sources, Unavailable
+from opdock.hookspecs import Device, Recipe, Sources, Unavailable
 
 
 class Artifact(NamedTuple):
     path: Path
     origin: Literal["prebuilt", "cached", "built"]
     toolchain: str
+    needs_runtime: Sequence[int]
 
 
 class Job(NamedTuple):
@@ -26,60 +28,100 @@ class Job(NamedTuple):
     cache: Path | None
     entry: Path | None
 
-
-def obtain(backend: registry.Backend, op: str, sources: Sources, target: str) -> Artifact:
-    """Raises `BuildError`, or `BackendUnavailableError` if the plugin misbehaves."""
-    jobs = _plan(backend, op, sources, target, isolated=False)
-    if artifact := _cached(jobs):
-        return artifact
-
-    from opdock.build._cold import build  # a warm load never pays for these imports
-
-    errors = []
-    for job in jobs:
-        try:
-            return build(job)
-        except BuildError as error:
-            errors.append(error)
-    found = "\n".join(dict.fromkeys(error.found for error in errors))
-    raise BuildError(errors[0].summary, found=found, fix=errors[0].fix)
+    def artifact(self, path: Path, origin: Literal["cached", "built"]) -> Artifact:
+        return Artifact(path, origin, self.recipe.toolchain, self.recipe.needs_runtime)
 
 
-def look_up(backend: registry.Backend, op: str, sources: Sources, target: str) -> Artifact | None:
-    """What `obtain` would find without building. The plugin stays out of this process."""
-    return _cached(_plan(backend, op, sources, target, isolated=True))
+class Request:
+    """One op of one backend, for a device that is here or for a target that need not be.
+
+    Its methods raise `BuildError`, or `BackendUnavailableError` if the plugin misbehaves.
+    """
+
+    def __init__(
+        self, backend: registry.Backend, op: str, sources: Sources, target: Device | str
+    ) -> None:
+        self.backend, self.op = backend, op
+        self._device = target if isinstance(target, Device) else None
+        self.target = target.arch if isinstance(target, Device) else target
+        self._sources = _inputs.with_core_headers(sources)
+        self.content = _inputs.source_digest(self._sources)
+        self._title = f"{op} for {backend.name} ({self.target})"
+
+    def look_up(self) -> Artifact | None:
+        """What `obtain` would find without building. The plugin stays out of this process."""
+        return self._prebuilt() or _cached(self._plan(isolated=True))
+
+    def obtain(self) -> Artifact:
+        if artifact := self._prebuilt():
+            return artifact
+        jobs = self._plan(isolated=False)
+        return _cached(jobs) or self._build(jobs)
+
+    def _prebuilt(self) -> Artifact | None:
+        if self._device is None or not os.environ.get("OPDOCK_PREBUILT_PATH"):
+            return None
+        from opdock.build import _bundle
+
+        if found := _bundle.find(self.backend.name, self.op, self.content, self._device):
+            return Artifact(found[0], "prebuilt", found[1].toolchain, found[1].needs_runtime)
+        return None
+
+    def _plan(self, isolated: bool) -> list[Job]:
+        name, cache = self.backend.name, _cache.cache_folder()
+        folder = cache and _cache.op_folder(cache, name, self.backend.provider, self.op)
+        # An entry shows that this plugin's hook has passed in a probe, so no probe need be started.
+        isolated = isolated or folder is None or not _cache.has_built(folder)
+        answer = registry.ask(
+            name, "opdock_recipes", isolated=isolated, sources=self._sources, target=self.target
+        )
+        jobs = []
+        for recipe in self._usable(answer):
+            key = _inputs.build_key(self.content, self._sources, self.target, recipe)
+            entry = folder and folder / key
+            jobs.append(Job(self._title, recipe, self._sources, self.content, cache, entry))
+        return jobs
+
+    def _usable(self, recipes: Sequence[Recipe] | Unavailable | None) -> list[Recipe]:
+        if isinstance(recipes, Unavailable):
+            raise self._refusal(recipes.reason, recipes.fix)
+        if not recipes:
+            raise self._refusal(
+                "its plugin gives sources, but no recipe to build them",
+                f"add an opdock_recipes hook to {self.backend.provider}",
+            )
+        flaws = [self._device and self._device.misfit(each.needs_runtime) for each in recipes]
+        if all(flaws):
+            lines = (f"{each.toolchain}: {flaw}" for each, flaw in zip(recipes, flaws, strict=True))
+            raise self._refusal("\n".join(lines), "upgrade the driver, or use an older compiler")
+        return [recipe for recipe, flaw in zip(recipes, flaws, strict=True) if not flaw]
+
+    def _build(self, jobs: Sequence[Job]) -> Artifact:
+        from opdock.build._cold import build  # a warm load never pays for these imports
+
+        errors = []
+        for job in jobs:
+            try:
+                return build(job)
+            except BuildError as error:
+                errors.append(error)
+        # The plugin may know a plainer cause than its compilers gave.
+        verdict = registry.ask(
+            self.backend.name, "opdock_targets", requested=self.target, present=[]
+        )
+        if isinstance(verdict, Unavailable):
+            raise self._refusal(verdict.reason, verdict.fix)
+        others = [f"{job.recipe.toolchain} failed too" for job in jobs[1:]]
+        raise BuildError(
+            errors[0].summary, found="\n".join([errors[0].found, *others]), fix=errors[0].fix
+        )
+
+    def _refusal(self, found: str, fix: str) -> BuildError:
+        return BuildError(f"{self._title} cannot be built.", found=found, fix=fix)
 
 
 def _cached(jobs: Sequence[Job]) -> Artifact | None:
     for job in jobs:
         if job.entry and (path := _cache.find(job.entry)):
-            return Artifact(path, "cached", job.recipe.toolchain)
+            return job.artifact(path, "cached")
     return None
-
-
-def _plan(
-    backend: registry.Backend, op: str, sources: Sources, target: str, isolated: bool
-) -> list[Job]:
-    sources = _inputs.with_core_headers(sources)
-    content = _inputs.source_digest(sources)
-    cache = _cache.cache_folder()
-    folder = cache and _cache.op_folder(cache, backend.name, backend.provider, op)
-    # An entry shows that this plugin's hook has passed in a probe, so no probe need be started.
-    isolated = isolated or folder is None or not _cache.has_built(folder)
-    recipes: Sequence[Recipe] | Unavailable | None = registry.ask(
-        backend.name, "opdock_recipes", isolated=isolated, sources=sources, target=target
-    )
-    title = f"{op} for {backend.name} ({target})"
-    if isinstance(recipes, Unavailable):
-        raise BuildError(f"{title} cannot be built.", found=recipes.reason, fix=recipes.fix)
-    if not recipes:
-        raise BuildError(
-            f"{title} cannot be built.",
-            found="its plugin gives sources, but no recipe to build them",
-            fix=f"add an opdock_recipes hook to {backend.provider}",
-        )
-    keys = [_inputs.build_key(content, sources, target, recipe) for recipe in recipes]
-    return [
-        Job(title, recipe, sources, content, cache, folder and folder / key)
-        for recipe, key in zip(recipes, keys, strict=True)
-    ]

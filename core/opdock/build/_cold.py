@@ -38,13 +38,13 @@ def build(job: Job) -> Artifact:
 def _build_shared(job: Job, entry: Path, progress: Progress) -> Artifact:
     with take_turn(entry.with_suffix(".lock"), progress):
         if path := _cache.find(entry):
-            return Artifact(path, "cached", job.recipe.toolchain)
+            return job.artifact(path, "cached")
         _failures.raise_if_just_failed(entry)
         _remove_abandoned(entry.parent)
         work = Path(tempfile.mkdtemp(WORK_SUFFIX, f"{entry.name}.", entry.parent))
         try:
             built = _compile(job, work, entry.with_suffix(".log"), progress)
-            return Artifact(_publish(job, built, entry), "built", job.recipe.toolchain)
+            return job.artifact(_publish(job, built, entry), "built")
         except BuildError as error:
             _failures.record(entry, error)
             raise
@@ -55,7 +55,7 @@ def _build_shared(job: Job, entry: Path, progress: Progress) -> Artifact:
 def _build_private(job: Job, progress: Progress) -> Artifact:
     work = _private_folder()
     built = _compile(job, work, work / "failure.log", progress)
-    return Artifact(built, "built", job.recipe.toolchain)
+    return job.artifact(built, "built")
 
 
 def _compile(job: Job, work: Path, log: Path, progress: Progress) -> Path:

@@ -23,7 +23,7 @@ def take_turn(lock: Path, progress: Progress) -> Iterator[None]:
     except ImportError:
         yield
         return
-    descriptor = os.open(lock, os.O_RDWR | os.O_CREAT, 0o666)
+    descriptor = os.open(lock, os.O_RDONLY if lock.is_dir() else os.O_RDWR | os.O_CREAT, 0o666)
     try:
         give_up = time.monotonic() + PATIENCE
         while time.monotonic() < give_up:

@@ -12,6 +12,8 @@ from opdock.errors import OpdockError
 
 _COMMANDS = {
     "report": "show backends, devices, capabilities, toolchains and ops, and how to fix them",
+    "build": "build ops ahead of time, into the cache or a bundle",
+    "check": "run each op on each device, against float64 torch",
     "bench": "check each op, then time it beside torch",
     "flops": "count a model's FLOPs, MACs and parameters",
     "run": "compile, run and profile, here or on another machine",

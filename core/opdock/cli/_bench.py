@@ -12,7 +12,7 @@ from opdock._text import listing
 from opdock.cli._table import table
 from opdock.errors import OpdockError
 from opdock.ops._op import BUILT_IN
-from opdock.testing._cases import Case, cases
+from opdock.testing._cases import Case, cases, serving
 from opdock.testing._timing import race
 
 _LARGEST = 1 << 26
@@ -69,7 +69,7 @@ def _results(
 ) -> Iterator[dict[str, Any]]:
     device = accelerator.torch_device()
     for name in names:
-        origin = opdock.ops.load(name, device).origin
+        origin = serving(accelerator, name, device).origin
         for case in cases(name, device, elements):
             case.check()
             times = _time(accelerator, case, rounds)

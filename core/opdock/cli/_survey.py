@@ -8,14 +8,14 @@ from typing import Any
 import opdock
 from opdock import _settings, build, host, registry
 from opdock.errors import BackendUnavailableError, OpdockError
-from opdock.hookspecs import Sources
+from opdock.hookspecs import Device, Sources
 
 FORMAT = 1
 
 # Named one by one, so that a report pasted in public holds no other variable.
 _VARIABLES = (
     *("OPDOCK_ACCELERATOR", "OPDOCK_DISABLE", "OPDOCK_PROBE_TIMEOUT", "OPDOCK_REQUIRE_NATIVE"),
-    *("OPDOCK_CACHE_DIR", "CXX", "MAX_JOBS", "LOCAL_RANK"),
+    *("OPDOCK_CACHE_DIR", "OPDOCK_PREBUILT_PATH", "CXX", "MAX_JOBS", "LOCAL_RANK"),
 )
 
 
@@ -28,11 +28,17 @@ def survey() -> dict[str, Any]:
         answers = {backend.name: _ask_more(backend) for backend in first_look}
         backends = registry.backends()  # a later hook may have shown one to be broken
         described = [_describe(backend) | answers[backend.name] for backend in backends]
+        for before, after in zip(first_look, backends, strict=True):
+            if before.state == "ready" != after.state:
+                problems.append(
+                    f"{after.name} passes detection, so programs may choose it, but it is broken"
+                )
+        _settings.max_jobs(), _settings.require_native(), _settings.local_rank()
         if forced := _settings.forced_accelerator():
             chosen = registry.usable_backend(forced).name
             trace = [f"{chosen}: named by OPDOCK_ACCELERATOR"]
         else:
-            choice = registry.choose(backends)
+            choice = registry.choose(first_look)  # a program asks no more than that
             chosen, trace = choice.backend.name if choice.backend else None, list(choice.trace)
     except OpdockError as error:
         problems.append(str(error))
@@ -92,24 +98,30 @@ def _ask_more(backend: registry.Backend) -> dict[str, Any]:
         answers["toolchains"] = [dataclasses.asdict(each) for each in toolchains]
         if backend.detection:
             answers["libraries"] = registry.ask(backend.name, "opdock_libraries") or {}
-            targets = dict.fromkeys(device.arch for device in backend.detection.devices)
+            targets = {device.arch: device for device in backend.detection.devices}
             answers["ops"] = [
-                {"name": name, "target": target, **_op_status(backend, name, sources, target)}
+                {"name": name, "target": target, **_op_status(backend, name, sources, device)}
                 for name, sources in backend.kernels.items()
-                for target in targets
+                for target, device in targets.items()
             ]
+            if toolchains and all(each.rejected for each in toolchains):
+                for op in answers["ops"]:
+                    if op["status"] == "not built":
+                        op.update(
+                            status="reference", reason="every compiler is rejected", fix="see above"
+                        )
     except BackendUnavailableError:
         pass  # the registry has noted the fault
     return answers
 
 
 def _op_status(
-    backend: registry.Backend, name: str, sources: Sources | None, target: str
+    backend: registry.Backend, name: str, sources: Sources | None, device: Device
 ) -> dict[str, str]:
     if sources is None:
         return {"status": "plugin", "reason": "", "fix": ""}
     try:
-        artifact = build.look_up(backend, name, sources, target)
+        artifact = build.Request(backend, name, sources, device).look_up()
     except opdock.BuildError as error:
         return {"status": "reference", "reason": error.found, "fix": error.fix}
     return {"status": artifact.origin if artifact else "not built", "reason": "", "fix": ""}

@@ -84,13 +84,13 @@ class Plugin:
         with guarded(hook):
             return conform_result(hook, getattr(self._manager.hook, hook)(**arguments))
 
-    def survey(self) -> dict[str, Any]:
+    def survey(self, started: object = ()) -> dict[str, Any]:
         """Ask all that detection needs, and return it as JSON data."""
         if self._contract > CONTRACT_VERSION:
             needs = f"it needs plugin contract {self._contract}, and this opdock has"
             too_new = Unavailable(reason=f"{needs} {CONTRACT_VERSION}", fix="upgrade opdock")
             return {"detection": flatten(too_new)}
-        detection = self.call("opdock_detect", {})
+        detection = self.call("opdock_detect", {"started": started})
         answer = {"detection": detection}
         if isinstance(detection, Detection):
             answer["capabilities"] = [

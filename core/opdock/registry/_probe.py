@@ -31,7 +31,7 @@ class Answer(NamedTuple):
 
 def put(question: Question, plugin: Plugin) -> Any:
     if question.hook is None:
-        return plugin.survey()
+        return plugin.survey(**question.arguments)
     return flatten(plugin.call(question.hook, question.arguments))
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -149,14 +150,27 @@ def _probe(slots: Sequence[Slot]) -> list[Backend]:
     installed = [slot for slot in pending if slot.local is None]
     _probing = True
     try:
-        questions = [slot.question() for slot in installed]
+        survey = {"started": _started_devices() if pending else []}
+        questions = [slot.question(None, survey) for slot in installed]
         answers = dict(zip(installed, ask_apart(questions) if installed else [], strict=True))
         return [
-            found[slot] or slot.record(answers.get(slot) or slot.answer_locally(slot.question()))
+            found[slot]
+            or slot.record(answers.get(slot) or slot.answer_locally(slot.question(None, survey)))
             for slot in slots
         ]
     finally:
         _probing = False
+
+
+def _started_devices() -> list[dict[str, str]]:
+    """torch's own view, if it has fixed one. Asking starts nothing."""
+    cuda: Any = sys.modules.get("torch.cuda")
+    if not getattr(cuda, "is_initialized", bool)():
+        return []
+    return [
+        {name: str(getattr(each, name)) for name in dir(each) if not name.startswith("_")}
+        for each in map(cuda.get_device_properties, range(cuda.device_count()))
+    ]
 
 
 def _probe_generic(others: Sequence[Backend]) -> Backend:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from opdock import ops, optim
+from opdock import Accelerator, ops, optim
 from opdock.errors import OpdockError
 
 _SMALL = 4096
@@ -40,6 +40,17 @@ def cases(op: str, device: torch.device, elements: int) -> Iterator[Case]:
             partial(_check_adam, torch.float32, device, 1.0),
             partial(_adam_rivals, [elements], torch.float32, device, 1.0),
         )
+
+
+def serving(accelerator: Accelerator, op: str, device: torch.device) -> ops.LoadedOp:
+    """The op that the cases will run, which must be this accelerator's."""
+    loaded = ops.load(op, device)
+    if loaded.native and loaded is not accelerator.load_op(op, device):
+        raise OpdockError(
+            f"{accelerator.name} does not serve ops on {device}; another backend does.",
+            fix="put that backend in OPDOCK_DISABLE",
+        )
+    return loaded
 
 
 def parameters(sizes: list[int], dtype: torch.dtype, device: torch.device) -> list[Tensor]:

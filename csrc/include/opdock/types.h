@@ -1,12 +1,20 @@
 // Types for every compiler. NVRTC and hiprtc have no standard headers, so none is included.
 #pragma once
 
-#if defined(__CUDACC__) || defined(__HIPCC__) || defined(__HIPCC_RTC__)
-#define OPDOCK_INLINE __device__ inline __attribute__((always_inline))
-#define OPDOCK_UNROLL _Pragma("unroll")
+#if defined(__HIP__)
+#define OPDOCK_INLINE inline __attribute__((device, always_inline))
+#elif defined(__CUDACC__)
+#define OPDOCK_INLINE __device__ __forceinline__
 #else
 #define OPDOCK_INLINE inline __attribute__((always_inline))
+#endif
+
+#if defined(__clang__) || defined(__CUDACC__)
+#define OPDOCK_UNROLL _Pragma("unroll")
+#define OPDOCK_NO_UNROLL _Pragma("unroll 1")
+#else
 #define OPDOCK_UNROLL _Pragma("GCC unroll 16")
+#define OPDOCK_NO_UNROLL _Pragma("GCC unroll 1")
 #endif
 
 namespace opdock {
@@ -27,7 +35,7 @@ template <class To, class From>
 OPDOCK_INLINE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From), "bit_cast needs types of one size");
   To to;
-#if defined(__CUDACC_RTC__) && !defined(__clang__)
+#if defined(__CUDACC__) && !defined(__HIP__)
   memcpy(&to, &from, sizeof to);
 #else
   __builtin_memcpy(&to, &from, sizeof to);

@@ -16,7 +16,9 @@ def opdock_detect() -> Detection:
     device = Device(
         index=0,
         name=processor.name,
-        arch=processor.level,
+        arch=processor.levels[0],
+        targets=processor.levels,
+        runtime=_processor.glibc_version(),
         total_memory=host.total_memory(),
         cores=host.usable_cores(),
     )
@@ -24,7 +26,7 @@ def opdock_detect() -> Detection:
         device_type="cpu",
         devices=[device],
         priority=10,
-        found=f"{processor.machine} processor, at the {processor.level} instruction level",
+        found=f"{processor.machine} processor, at the {device.arch} instruction level",
         communication_backend="gloo",
     )
 
@@ -48,6 +50,13 @@ def opdock_recipes(sources: Sources, target: str) -> Sequence[Recipe] | Unavaila
     from opdock_cpu import _toolchain
 
     return _toolchain.recipes(sources, target)
+
+
+@opdock.hookimpl
+def opdock_targets(requested: str | None) -> list[str] | Unavailable:
+    from opdock_cpu import _toolchain
+
+    return _toolchain.targets(requested)
 
 
 @opdock.hookimpl

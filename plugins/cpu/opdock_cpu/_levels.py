@@ -17,16 +17,17 @@ def _x86(*features: str) -> Level:
 
 _AVX2 = ("avx", "avx2", "fma", "f16c")
 
-#: For each machine, best first.
+#: For each machine, best first. The baseline is named for its machine, so that no bundle
+#: from one machine can seem to fit another.
 LEVELS = {
     "x86_64": {
         "avx512": _x86(*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl"),
         "avx2": _x86(*_AVX2),
-        "baseline": _x86(),
+        "x86_64": _x86(),
     },
     "aarch64": {
         "neon": Level(frozenset({"asimd"}), ("-march=armv8-a",)),
-        "baseline": Level(frozenset(), ("-march=armv8-a", "-DOPDOCK_PORTABLE=4")),
+        "aarch64": Level(frozenset(), ("-march=armv8-a", "-DOPDOCK_PORTABLE=4")),
     },
 }
 
@@ -36,6 +37,6 @@ def machine() -> str:
     return _MACHINES.get(name.lower(), name.lower()) or "unknown"
 
 
-def best_level(machine: str, features: frozenset[str]) -> str:
-    fitting = (name for name, each in LEVELS.get(machine, {}).items() if each.features <= features)
-    return next(fitting, "baseline")
+def fitting_levels(machine: str, features: frozenset[str]) -> list[str]:
+    levels = LEVELS.get(machine, {}).items()
+    return [name for name, each in levels if each.features <= features] or [machine]

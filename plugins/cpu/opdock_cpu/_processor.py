@@ -1,10 +1,11 @@
 """What this processor is and can run."""
 
 import functools
+import os
 import sys
 from typing import NamedTuple
 
-from opdock_cpu._levels import best_level, machine
+from opdock_cpu._levels import fitting_levels, machine
 
 _ARM_MAKERS = {0x41: "Arm", 0x46: "Fujitsu", 0x48: "HiSilicon", 0x4E: "NVIDIA", 0x51: "Qualcomm"}
 _ARM_MAKERS |= {0x61: "Apple", 0x6D: "Microsoft", 0xC0: "Ampere"}
@@ -16,8 +17,9 @@ class Processor(NamedTuple):
     features: frozenset[str]
 
     @property
-    def level(self) -> str:
-        return best_level(self.machine, self.features)
+    def levels(self) -> list[str]:
+        """All that it can run, best first."""
+        return fitting_levels(self.machine, self.features)
 
 
 @functools.cache
@@ -66,3 +68,10 @@ def _hidden_features() -> set[str]:
         for name, (leaf, register, bit) in _GLIBC_BITS.items()
         if not read_leaf(leaf)[usable + register] >> bit & 1
     }
+
+
+def glibc_version() -> tuple[int, ...]:
+    try:
+        return tuple(map(int, (os.confstr("CS_GNU_LIBC_VERSION") or "").split()[1].split(".")))
+    except (AttributeError, IndexError, OSError, ValueError):
+        return ()

@@ -59,18 +59,31 @@ def _which(name: str) -> str | None:
     return os.path.abspath(path) if path else None
 
 
-def recipes(sources: Sources, target: str) -> list[Recipe] | Unavailable:
+def targets(requested: str | None) -> list[str] | Unavailable:
+    """Every level by default, since a bundle's machine may be any."""
     levels = LEVELS.get(machine()) if sys.platform == "linux" else None
     if levels is None:
         return Unavailable(
             reason=f"there are no native kernels for {sys.platform} on {machine()}",
             fix="use Linux on x86-64 or aarch64; elsewhere the torch references serve",
         )
-    if target not in levels:
+    spelt = {re.sub("[-_]", "", name): name for name in levels} | {"baseline": machine()}
+    words = re.sub("[,;'\"]", " ", requested or "").split()
+    wanted = {word: spelt.get(re.sub("[-_]", "", word.lower())) for word in words}
+    if unknown := [word for word, level in wanted.items() if level is None]:
         return Unavailable(
-            reason=f"{target!r} is not an instruction level of {machine()}",
+            reason=f"{unknown[0]!r} is not an instruction level of {machine()}",
             fix=f"choose from {', '.join(levels)}",
         )
+    return [level for level in levels if level in wanted.values() or not wanted]
+
+
+def recipes(sources: Sources, target: str) -> list[Recipe] | Unavailable:
+    if sys.platform != "linux" or target not in LEVELS.get(machine(), ()):
+        verdict = targets(target)
+        if isinstance(verdict, Unavailable):
+            return verdict
+        target = verdict[0]
     compilers = list(_candidates())
     if not compilers:
         return Unavailable(
@@ -79,7 +92,7 @@ def recipes(sources: Sources, target: str) -> list[Recipe] | Unavailable:
         )
     if compilers[0].rejected:
         return Unavailable(reason=compilers[0].rejected, fix="correct CXX, or unset it")
-    return [_recipe(compiler, sources, levels[target].flags) for compiler in compilers]
+    return [_recipe(compiler, sources, LEVELS[machine()][target].flags) for compiler in compilers]
 
 
 def _recipe(compiler: Compiler, sources: Sources, level_flags: tuple[str, ...]) -> Recipe:

@@ -23,7 +23,7 @@ X86 = LEVELS["x86_64"]
 
 def built(op, level):
     cpu = registry.backend("cpu")
-    return build.obtain(cpu, op, cpu.kernels[op], level).path
+    return build.Request(cpu, op, cpu.kernels[op], level).obtain().path
 
 
 def need_processor_with(level):
@@ -49,7 +49,7 @@ def drive(folder, compiler, flags, runner=()):
 
 @pytest.fixture(scope="module")
 def expected(tmp_path_factory):
-    digests, norms = drive(tmp_path_factory.mktemp("baseline"), "g++", X86["baseline"].flags)
+    digests, norms = drive(tmp_path_factory.mktemp("baseline"), "g++", X86["x86_64"].flags)
     assert len(set(digests)) == 108
     return digests, pytest.approx(norms, rel=1e-6)
 
@@ -71,7 +71,7 @@ def test_each_level_matches_float64(monkeypatch, level, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 @pytest.mark.parametrize("stochastic", [False, True])
-@pytest.mark.parametrize("level", ["baseline", "avx2"])
+@pytest.mark.parametrize("level", ["x86_64", "avx2"])
 def test_every_16_bit_value_rounds_as_the_reference_does(level, stochastic, dtype):
     need_processor_with(level)
     results = []
@@ -114,8 +114,8 @@ def test_arm_levels_agree_under_qemu(tmp_path, expected, level):
 def test_a_processor_without_avx2_gets_the_baseline_and_runs_it(tmp_path, expected):
     nehalem = [program("qemu-x86_64"), "-cpu", "Nehalem"]
     code = "import opdock_cpu; print(opdock_cpu.opdock_detect().devices[0].arch)"
-    assert output(*nehalem, sys.executable, "-c", code) == "baseline\n"
-    assert drive(tmp_path, "clang++", X86["baseline"].flags, nehalem) == expected
+    assert output(*nehalem, sys.executable, "-c", code) == "x86_64\n"
+    assert drive(tmp_path, "clang++", X86["x86_64"].flags, nehalem) == expected
 
 
 @pytest.mark.parametrize("op", _kernels.sources())

@@ -14,20 +14,20 @@ AVX512 = f"{AVX2} avx512f avx512bw avx512dq avx512vl"
 @pytest.mark.parametrize(
     ("machine", "line", "level", "native"),
     [
-        ("x86_64", "flags : sse2 avx", "baseline", set()),
-        ("x86_64", "flags : sse2 avx avx2", "baseline", set()),
+        ("x86_64", "flags : sse2 avx", "x86_64", set()),
+        ("x86_64", "flags : sse2 avx avx2", "x86_64", set()),
         ("x86_64", f"flags : {AVX2} avx512f", "avx2", set()),
         ("x86_64", f"flags : {AVX512}", "avx512", set()),
         ("x86_64", f"flags : {AVX512} avx512_bf16 avx512_fp16", "avx512", {"bf16", "fp16"}),
         ("aarch64", "Features : fp asimd asimdhp", "neon", {"fp16"}),
         ("aarch64", "Features : fp asimd asimdhp bf16", "neon", {"bf16", "fp16"}),
-        ("riscv64", "isa : rv64gc", "baseline", set()),
+        ("riscv64", "isa : rv64gc", "riscv64", set()),
     ],
 )
 def test_level_and_native_formats_follow_the_features(machine, line, level, native):
     processor = parse_cpuinfo(f"processor : 0\n{line}\n\nprocessor : 1\n", machine)
     claims = _capabilities.of(processor)
-    assert processor.level == level
+    assert processor.levels[0] == level
     assert {name for name in claims if claims[name].support == "native"} == native | {"fp64"}
     assert claims["bf16"].support != "absent"
 

@@ -1,0 +1,150 @@
+"""Bundles: folders of prebuilt artifacts, which load with no compiler.
+
+`manifest.json` lists each artifact with the digest of its sources and what it needs to run.
+Files lie beside it and are named for their digests, so a bundle can be moved or merged.
+"""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from opdock._log import warn_once
+from opdock._text import listing
+from opdock.build import _cache
+from opdock.errors import BuildError
+from opdock.hookspecs import Device
+
+MANIFEST = "manifest.json"
+FORMAT = 1
+MANIFEST_LIMIT = 4 << 20
+_KIND = "opdock bundle"
+_FILE_NAME = re.compile(r"[0-9a-f]{64}(\.[a-z0-9]+)?")
+
+
+class Item(NamedTuple):
+    op: str
+    backend: str
+    target: str
+    sources: str  # their digest
+    toolchain: str
+    needs_runtime: Sequence[int]
+    file: str
+
+
+def read_manifest(folder: Path) -> list[Item]:
+    def refuse(cause: str, fix: str = "build it again with `opdock build --out`") -> BuildError:
+        return BuildError(f"the bundle {folder} cannot be used.", found=cause, fix=fix)
+
+    try:
+        with open(folder / MANIFEST, "rb") as file:
+            text = file.read(MANIFEST_LIMIT + 1)
+        if len(text) > MANIFEST_LIMIT:
+            raise refuse(f"{MANIFEST} is larger than {MANIFEST_LIMIT >> 20} MiB")
+        manifest = json.loads(text)
+    except (OSError, ValueError, RecursionError) as error:
+        raise refuse(f"{MANIFEST} cannot be read: {error}") from error
+    match manifest:
+        case {"kind": kind, "format": int(version)} if kind == _KIND and version > FORMAT:
+            raise refuse(
+                f"it has format {version}, and this opdock reads {FORMAT}", "upgrade opdock"
+            )
+        case {"kind": kind, "format": int(), "artifacts": list(entries)} if kind == _KIND:
+            items = [_item(entry) for entry in entries]
+            if None in items:
+                raise refuse(
+                    f"artifact {items.index(None)} is malformed, or lies outside the folder"
+                )
+            return [item for item in items if item]
+    raise refuse(f"{MANIFEST} is not an opdock bundle's", "name another folder")
+
+
+def _item(entry: Any) -> Item | None:
+    if not isinstance(entry, dict):
+        return None
+    fields = {name: entry.get(name) for name in Item._fields}
+    needs = fields.pop("needs_runtime")
+    if not (isinstance(needs, list) and all(type(part) is int for part in needs)):
+        return None
+    if not all(isinstance(text, str) for text in fields.values()):
+        return None
+    item = Item(**fields, needs_runtime=tuple(needs))  # type: ignore[arg-type]
+    return item if _FILE_NAME.fullmatch(item.file) else None
+
+
+def find(backend: str, op: str, content: str, device: Device) -> tuple[Path, Item] | None:
+    """The best fit in the first bundle that has one. If some have the op and none fits, say why."""
+    runs = list(device.targets or [device.arch])
+    misses = []
+    for folder, items in _bundles():
+        ours = [item for item in items if (item.backend, item.op) == (backend, op)]
+        fitting = sorted((i for i in ours if i.target in runs), key=lambda i: runs.index(i.target))
+        if ours and not fitting:
+            held = listing(item.target for item in ours)
+            misses.append(f"{folder} holds {held}, and {device.name} runs {listing(runs[:6])}")
+        for item in fitting:
+            flaw = device.misfit(item.needs_runtime) or _flaw(folder, item, content)
+            if flaw is None:
+                return folder / item.file, item
+            misses.append(f"{item.target} in {folder}: {flaw}")
+    if misses:
+        command = f"opdock build {op} --backend {backend} --arch {device.arch} --out DIR"
+        summary = f"no prebuilt {op} fits, so it is passed over."
+        warn_once(str(BuildError(summary, found="\n".join(misses), fix=command)))
+    return None
+
+
+def _flaw(folder: Path, item: Item, content: str) -> str | None:
+    if item.sources != content:
+        return "it was built from other sources, as by another version of its package"
+    return None if _cache.is_whole(folder / item.file) else "its file is missing or damaged"
+
+
+def _bundles() -> Iterator[tuple[Path, list[Item]]]:
+    for entry in filter(None, os.environ.get("OPDOCK_PREBUILT_PATH", "").split(os.pathsep)):
+        folder = Path(os.path.abspath(os.path.expanduser(entry)))
+        try:
+            yield folder, read_manifest(folder)
+        except BuildError as error:
+            warn_once(str(error))
+
+
+def held_in(folder: Path) -> list[Item]:
+    """What a folder holds before it is written to. Raises if its manifest is not ours."""
+    return read_manifest(folder) if (folder / MANIFEST).exists() else []
+
+
+def write(folder: Path, built: Sequence[tuple[Item, Path]]) -> None:
+    """Add to the bundle, replacing what it held for the same op, backend and target."""
+    from opdock.build._progress import Progress
+    from opdock.build._turns import take_turn
+
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with take_turn(folder, Progress("the bundle")):
+            before = held_in(folder)
+            for item, path in built:
+                _replace(folder / item.file, path.read_bytes())
+            items = {item[:3]: item for item in (*before, *(item for item, _ in built))}
+            entries = [items[key]._asdict() for key in sorted(items)]
+            manifest = {"kind": _KIND, "format": FORMAT, "artifacts": entries}
+            _replace(folder / MANIFEST, json.dumps(manifest, indent=2).encode() + b"\n")
+            for name in {item.file for item in before} - {item.file for item in items.values()}:
+                (folder / name).unlink(missing_ok=True)
+    except OSError as error:
+        raise BuildError(
+            f"the bundle {folder} cannot be written.",
+            found=str(error),
+            fix="name a writable folder with free space",
+        ) from error
+
+
+def _replace(path: Path, data: bytes) -> None:
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        partial.write_bytes(data)
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,65 @@
+"""Builds ahead of time, for targets that this machine need not have."""
+
+import re
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from opdock import registry
+from opdock._text import listing
+from opdock.build import _bundle
+from opdock.build._builder import Artifact, Request
+from opdock.build._ninja import job_count
+from opdock.errors import BuildError
+from opdock.hookspecs import Sources, Unavailable
+
+
+def plan(backend_name: str, ops: Sequence[str], targets: str | None) -> list[Request]:
+    """Check names and targets before anything is built. No `ops` means all that it has."""
+    # A stub or faulty driver makes a backend broken, and is no obstacle to compiling.
+    backend = registry.backend(backend_name)
+    kernels = registry.ask(backend.name, "opdock_kernels") or {}
+    sources = {name: each for name, each in kernels.items() if isinstance(each, Sources)}
+    if unknown := [op for op in ops if op not in sources]:
+        raise BuildError(
+            f"{backend.name} has no sources for {listing(map(repr, unknown))}.",
+            fix=f"choose from {listing(sources)}",
+        )
+    if not sources:
+        raise BuildError(
+            f"{backend.name} has nothing to build.",
+            fix="install a plugin (the cpu, cuda or rocm extra) and name it with --backend",
+        )
+    devices = backend.detection.devices if backend.detection else ()
+    present = list(dict.fromkeys(device.arch for device in devices))
+    answer = registry.ask(backend.name, "opdock_targets", requested=targets, present=present)
+    if isinstance(answer, Unavailable):
+        raise BuildError(f"{backend.name} cannot build that.", found=answer.reason, fix=answer.fix)
+    chosen = answer or ([targets] if targets else present)
+    if not chosen:
+        raise BuildError(f"{backend.name} has no default target.", fix="name one with --arch")
+    names = dict.fromkeys(ops or sources)
+    return [Request(backend, op, sources[op], target) for op in names for target in chosen]
+
+
+def build_all(requests: Sequence[Request]) -> Iterator[tuple[Request, Artifact]]:
+    pool = ThreadPoolExecutor(job_count())
+    try:
+        yield from zip(requests, pool.map(Request.obtain, requests), strict=True)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def write_bundle(folder: Path, built: Sequence[tuple[Request, Artifact]]) -> None:
+    def item(request: Request, artifact: Artifact) -> _bundle.Item:
+        what = request.op, request.backend.name, request.target, request.content
+        needs = artifact.needs_runtime or _glibc_needed(artifact.path)
+        return _bundle.Item(*what, artifact.toolchain, needs, artifact.path.name)
+
+    _bundle.write(folder, [(item(*each), each[1].path) for each in built])
+
+
+def _glibc_needed(artifact: Path) -> tuple[int, ...]:
+    """The newest symbol version that a shared library names. Only the finished file can tell."""
+    names = re.findall(rb"\0GLIBC_(\d+)\.(\d+)", artifact.read_bytes())
+    return max((tuple(map(int, each)) for each in names), default=())

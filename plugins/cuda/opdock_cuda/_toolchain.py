@@ -1,0 +1,82 @@
+"""How NVRTC and nvcc build device code, and which targets each can build."""
+
+import ctypes
+import os
+import re
+from collections.abc import Sequence
+
+from opdock import Recipe, Sources, Step, Toolchain, Unavailable, gpu
+from opdock_cuda import _search, _targets
+
+_FIX = "install a CUDA build of torch, which brings NVRTC, or set CUDA_HOME to a toolkit that fits"
+# No fused multiply-add, so that results are the CPU kernels', bit for bit.
+_FLAGS = ("--std=c++17", "--fmad=false")
+
+
+def recipes(sources: Sources, target: str) -> list[Recipe] | Unavailable:
+    is_ptx = target.startswith("compute_")
+    output = "kernel.ptx" if is_ptx else "kernel.cubin"
+
+    def step(compiler: gpu.Compiler, source: str) -> Step:
+        if compiler.name == "nvrtc":
+            product, builtins = "PTX" if is_ptx else "CUBIN", _search.builtins_of(compiler.path)
+            command = gpu.runtime_compile_command(compiler, product, source, output, builtins)
+            if compiler.version >= (12, 9):  # or it would start the driver, to reach its cache
+                command.append("--no-cache")
+        else:
+            command = [*_nvcc(compiler), "--ptx" if is_ptx else "--cubin", source, "-o", output]
+        return Step(command=[*command, f"--gpu-architecture={target}", *_FLAGS], output=output)
+
+    def needs_runtime(compiler: gpu.Compiler) -> Sequence[int]:
+        # A cubin loads on any driver of its major. PTX needs one as new as its compiler.
+        return compiler.version if is_ptx else compiler.version[:1]
+
+    return gpu.recipes(_search.compilers(), sources, step, needs_runtime, _FIX)
+
+
+def _nvcc(compiler: gpu.Compiler) -> list[str]:
+    host_compiler = os.environ.get("CUDAHOSTCXX")
+    return [compiler.path, "-x", "cu", *(["-ccbin", host_compiler] if host_compiler else [])]
+
+
+def targets(requested: str | None, present: Sequence[str]) -> list[str] | Unavailable:
+    try:
+        wanted = _targets.parse(requested or os.environ.get("TORCH_CUDA_ARCH_LIST", ""))
+    except ValueError as error:
+        where = "" if requested else " (from TORCH_CUDA_ARCH_LIST)"
+        return Unavailable(
+            reason=f"{error}{where}", fix="write targets like 8.6, 9.0a, 8.6+PTX, sm_90 or Hopper"
+        )
+    return gpu.check_targets(
+        _search.compilers(), _examine, wanted or present, _targets.DEFAULTS, _FIX, _targets.as_cubin
+    )
+
+
+def survey() -> list[Toolchain]:
+    return gpu.describe(_search.compilers(), _examine)
+
+
+def _examine(compiler: gpu.Compiler) -> tuple[Sequence[int], Sequence[str]]:
+    version, numbers = _ask_nvrtc(compiler) if compiler.name == "nvrtc" else _ask_nvcc(compiler)
+    return version, _targets.with_suffixes(numbers, version)
+
+
+def _ask_nvrtc(compiler: gpu.Compiler) -> tuple[tuple[int, ...], list[int]]:
+    ctypes.CDLL(_search.builtins_of(compiler.path))
+    nvrtc = ctypes.CDLL(compiler.path)
+    major, minor, count = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+    nvrtc.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    nvrtc.nvrtcGetNumSupportedArchs(ctypes.byref(count))
+    numbers = (ctypes.c_int * count.value)()
+    nvrtc.nvrtcGetSupportedArchs(numbers)
+    return (major.value, minor.value), list(numbers)
+
+
+def _ask_nvcc(compiler: gpu.Compiler) -> tuple[tuple[int, ...], list[int]]:
+    # Preprocessing shows a host compiler that is missing or too new, and gives the version.
+    macros = gpu.output_of([*_nvcc(compiler), "-E", "-Xcompiler", "-dM", os.devnull])
+    version = [
+        re.findall(rf"__CUDACC_VER_{part}__ (\d+)", macros)[0] for part in ("MAJOR", "MINOR")
+    ]
+    codes = gpu.output_of([compiler.path, "--list-gpu-code"])
+    return tuple(map(int, version)), sorted(set(map(int, re.findall(r"sm_(\d+)", codes))))

@@ -1,0 +1,85 @@
+"""Finds ROCm's libraries and compilers by their files. Nothing is loaded or started."""
+
+import glob
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterator
+
+from opdock import gpu, host
+
+_HOME_VARIABLES = ("ROCM_PATH", "ROCM_HOME", "HIP_PATH")
+SYSTEM_ROOTS = ("/opt/rocm", "/opt/rocm-*", "/usr")
+_LIBRARY_FOLDERS = ("lib", "lib64", "lib/*-linux-gnu")
+_PROGRAMS = (
+    ("hipcc", "bin/hipcc"),
+    ("clang", "llvm/bin/clang++"),
+    ("clang", "lib/llvm/bin/clang++"),
+)
+
+Root = tuple[str, str]  # a folder, and how it was found
+
+
+def _of_torch() -> Iterator[Root]:
+    if torch := host.torch_build():
+        for root in gpu.matches(
+            os.path.dirname(torch.folder), "_rocm_sdk_core", "_rocm_sdk_libraries*"
+        ):
+            yield root, "in the rocm_sdk wheels"
+        yield torch.folder, "inside torch"
+
+
+def _named() -> list[Root]:
+    return [
+        (os.path.abspath(os.environ[name]), name)
+        for name in _HOME_VARIABLES
+        if os.environ.get(name)
+    ]
+
+
+def _others() -> Iterator[Root]:
+    for prefix in filter(None, (sys.prefix, os.environ.get("CONDA_PREFIX"))):
+        yield prefix, "in the environment"
+    for pattern in SYSTEM_ROOTS:
+        for root in sorted(glob.glob(pattern), reverse=True):
+            yield root, "on the system"
+
+
+def _libraries_in(root: str, name: str) -> list[str]:
+    return gpu.matches(root, *(f"{folder}/{name}.so*" for folder in _LIBRARY_FOLDERS))
+
+
+def libraries(name: str) -> list[str]:
+    """Every copy of a library, with the one that torch uses first."""
+    roots = [*_of_torch(), *_named(), *_others()]
+    return [path for root, _ in roots for path in _libraries_in(root, name)]
+
+
+def compilers() -> list[gpu.Compiler]:
+    """Best first: the user's ROCm; then hiprtc before the rest, and torch's before the system's."""
+    named = []
+    for root, variable in _named():
+        miss = gpu.Compiler("hipcc", root, variable, rejected="it holds no hiprtc, hipcc or clang")
+        named += list(_compilers_in(root, variable)) or [miss]
+    others = [each for root in (*_of_torch(), *_others()) for each in _compilers_in(*root)]
+    for name, program in (("hipcc", "hipcc"), ("clang", "amdclang++"), ("clang", "clang++")):
+        if path := shutil.which(program):
+            others.append(gpu.Compiler(name, os.path.abspath(path), "on PATH"))
+    others.sort(key=lambda each: each.name != "hiprtc")
+    torch = host.torch_build()
+    built_for = torch.hip if torch else None
+    return gpu.without_repeats(
+        [*named, *(gpu.against_torch(each, built_for, "ROCM_PATH") for each in others)]
+    )
+
+
+def _compilers_in(root: str, how: str) -> Iterator[gpu.Compiler]:
+    for path in _libraries_in(root, "libhiprtc"):
+        version = re.search(r"\.so\.(\d+)\.(\d+)", os.path.basename(os.path.realpath(path)))
+        yield gpu.Compiler(
+            "hiprtc", path, how, tuple(map(int, version.groups())) if version else ()
+        )
+    for name, place in _PROGRAMS:
+        if os.access(os.path.join(root, place), os.X_OK):
+            yield gpu.Compiler(name, os.path.join(root, place), how)

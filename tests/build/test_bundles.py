@@ -1,0 +1,109 @@
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from opdock_cpu._levels import LEVELS
+from support.programs import Site
+
+LOOK = """
+from opdock import build, registry
+cpu = registry.backend("cpu")
+device = cpu.detection.devices[0]
+found = build.Request(cpu, "grad_norm", cpu.kernels["grad_norm"], device).look_up()
+print(found and found.origin)
+"""
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    site = Site(tmp_path_factory.mktemp("builder"))
+    (site.folder / "torch.py").write_text("raise SystemExit('building imported torch')")
+    site.opdock("build", "grad_norm", "--backend", "cpu", "--out", site.folder / "out")
+    return site.folder / "out"
+
+
+@pytest.fixture
+def bundle(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "moved here")
+
+
+def edit(bundle, change):
+    manifest = json.loads((bundle / "manifest.json").read_text())
+    change(manifest)
+    (bundle / "manifest.json").write_text(json.dumps(manifest))
+
+
+def edit_items(**fields):
+    return lambda bundle: edit(bundle, lambda m: [item.update(fields) for item in m["artifacts"]])
+
+
+def test_a_moved_bundle_runs_with_no_compiler_and_no_cache(site, bundle):
+    code = """
+        import opdock, torch
+        print(opdock.ops.load("grad_norm").origin, opdock.ops.grad_norm([torch.ones(9)]).item())
+    """
+    assert site.run(code, OPDOCK_PREBUILT_PATH=bundle, PATH="").stdout == "prebuilt 3.0\n"
+    assert not site.cache.exists()
+
+
+def test_building_again_elsewhere_gives_the_same_bytes(site, original, tmp_path):
+    for levels in ("baseline", ""):  # the second run extends the first one's bundle
+        site.opdock(
+            "build", "grad_norm", "--backend", "cpu", "--arch", levels, "--out", tmp_path / "b"
+        )
+    contents = [
+        {f.name: f.read_bytes() for f in each.iterdir()} for each in (original, tmp_path / "b")
+    ]
+    assert contents[0] == contents[1]
+
+
+def test_a_bundle_holds_every_level_and_states_its_glibc(original):
+    items = json.loads((original / "manifest.json").read_text())["artifacts"]
+    assert {item["target"] for item in items} == set(LEVELS[os.uname().machine])
+    for item in items:
+        table = subprocess.check_output(["objdump", "-T", original / item["file"]], text=True)
+        named = [[int(a), int(b)] for a, b in re.findall(r"GLIBC_(\d+)\.(\d+)", table)]
+        assert item["needs_runtime"] == max(named, default=[])
+
+
+DAMAGE = {
+    "cannot be read": lambda bundle: (bundle / "manifest.json").write_text("[" * 100_000),
+    "larger than 4 MiB": lambda bundle: (bundle / "manifest.json").write_text(" " * (5 << 20)),
+    "not an opdock bundle's": lambda bundle: edit(bundle, lambda m: m.pop("kind")),
+    "upgrade opdock": lambda bundle: edit(bundle, lambda m: m.update(format=2)),
+    "outside the folder": edit_items(file="../" + "0" * 64),
+    "is malformed": edit_items(needs_runtime=["13"]),
+    "needs runtime version 99.1": edit_items(needs_runtime=[99, 1]),
+    "other sources": edit_items(sources="0" * 64),
+    "holds riscv64": edit_items(target="riscv64"),
+    "missing or damaged": lambda bundle: [file.write_text("x") for file in bundle.glob("*.so")],
+}
+
+
+@pytest.mark.parametrize("cause", DAMAGE)
+def test_a_bundle_that_cannot_serve_says_why_and_is_passed_over(site, bundle, cause):
+    DAMAGE[cause](bundle)
+    done = site.run(LOOK, OPDOCK_PREBUILT_PATH=bundle)
+    assert (done.stdout, cause in done.stderr) == ("None\n", True)
+
+
+def test_anothers_manifest_is_never_overwritten(site, tmp_path):
+    (tmp_path / "manifest.json").write_text("{}")
+    assert "not an opdock bundle's" in site.opdock("build", "--out", tmp_path, status=1).stderr
+    assert (tmp_path / "manifest.json").read_text() == "{}"
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["sgd"], "choose from adam"),
+        (["--arch", "9.0"], "not an instruction level"),
+        (["--backend", "generic"], "nothing to build"),
+    ],
+)
+def test_a_wrong_request_says_what_would_work(site, words, message):
+    assert message in site.opdock("build", *words, status=1).stderr

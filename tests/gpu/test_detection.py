@@ -1,0 +1,195 @@
+"""Both plugins, each in a real probe, against its stand-in driver."""
+
+import json
+import sys
+
+import pytest
+
+from opdock import gpu
+
+CARDS = {"cuda": "sm_70 sm_86 sm_90", "rocm": "gfx906 gfx1100 gfx942:sramecc+:xnack-"}
+MASK = {"cuda": "CUDA_VISIBLE_DEVICES", "rocm": "HIP_VISIBLE_DEVICES"}
+FIRST_CALL = {"cuda": "cuInit", "rocm": "hipGetDeviceCount"}
+
+DESCRIBE = """
+import dataclasses, json, opdock
+found = {each.name: dataclasses.asdict(each) for each in opdock.backends()}
+print(json.dumps({"chosen": opdock.get_accelerator().name, **found}))
+"""
+
+
+@pytest.fixture(params=CARDS)
+def vendor(request):
+    return request.param
+
+
+@pytest.fixture
+def machine(site, stand_ins, vendor, tmp_path):
+    """Describe the backend on a machine with these cards, this torch and these variables."""
+    # Only the kernel driver's file is patched, since a test cannot make one in /dev.
+    (tmp_path / "kfd").touch()
+    (site.folder / "sitecustomize.py").write_text(
+        f"import opdock_rocm._detect as detect; detect.KFD = {str(tmp_path / 'kfd')!r}"
+    )
+
+    def describe(cards=CARDS[vendor], build=None, targets=(), setup="", **variables):
+        shown = stand_ins.install(site.folder, vendor, cards, build=build, targets=targets)
+        found = json.loads(site.run(setup + DESCRIBE, **shown | variables).stdout)
+        assert found["cpu"]["state"] == "ready"
+        assert found["chosen"] == (vendor if found[vendor]["state"] == "ready" else "cpu")
+        return found[vendor]
+
+    return describe
+
+
+def devices(backend, *facts):
+    return [tuple(device[fact] for fact in facts) for device in backend["detection"]["devices"]]
+
+
+def test_unlike_cards_each_have_their_own_facts(machine, vendor):
+    backend = machine()
+    assert devices(backend, "name", "total_memory")[2] == ("Stand-in 2", 18 << 30)
+    assert devices(backend, "uuid")[1] == ("a1a1a1a1-a1a1-a1a1-a1a1-a1a1a1a1a1a1",)
+    assert (devices(backend, "arch", "warp_size"), backend["detection"]["driver_version"]) == {
+        "cuda": ([("sm_70", 32), ("sm_86", 32), ("sm_90", 32)], "CUDA 13.0"),
+        "rocm": ([("gfx906", 64), ("gfx1100", 32), ("gfx942", 64)], "HIP 6.3"),
+    }[vendor]
+    claims = [
+        [each[name]["support"] for name in ("bf16", "fp8")] for each in backend["capabilities"]
+    ]
+    assert claims == [["emulated", "absent"], ["native", "absent"], ["native", "native"]]
+
+
+@pytest.mark.parametrize(
+    ("mask", "seen"), [("2,0", [2, 0]), ("GPU-a1", [1]), ("MIG-a2,0", [2, 0]), ("1,7,0", [1])]
+)
+def test_a_mask_gives_the_drivers_devices_in_its_order(machine, vendor, mask, seen):
+    backend = machine(setup=f"import os, opdock; os.environ[{MASK[vendor]!r}] = {mask!r}")
+    expected = [
+        (f"Stand-in {card}", entry) for card, entry in zip(seen, mask.split(","), strict=False)
+    ]
+    assert devices(backend, "name", "selector") == expected
+
+
+@pytest.mark.parametrize("mask", ["", "-1"])
+def test_a_mask_that_hides_all_is_named(machine, vendor, mask):
+    backend = machine(**{MASK[vendor]: mask})
+    assert backend["state"] == "unavailable"
+    assert backend["reason"] == f"{MASK[vendor]}={mask!r} hides every device"
+
+
+def test_no_device_is_not_no_driver(machine):
+    backend = machine(cards="")
+    assert (backend["state"], backend["reason"][-12:]) == ("unavailable", "finds no GPU")
+
+
+@pytest.mark.parametrize("build", ["cpu", "other"])
+def test_the_wrong_torch_names_the_one_to_install(machine, vendor, build, tmp_path):
+    other = {"cuda": "rocm", "rocm": "cuda"}[vendor]
+    backend = machine(build=other if build == "other" else build, OPDOCK_DISABLE="generic")
+    assert backend["state"] == "unavailable"
+    assert "but torch 2.9.0 was built" in backend["reason"]
+    assert f"install a {vendor} build of torch" in backend["fix"].lower()
+
+
+def test_a_driver_too_old_for_torch(machine, vendor):
+    old = {
+        "cuda": {"STAND_IN_VERSION": "12080"},
+        "rocm": {"STAND_IN_FAULT": "hipGetDeviceCount=35"},
+    }
+    backend = machine(**old[vendor])
+    assert (backend["state"], "too old for torch" in backend["reason"]) == ("broken", True)
+
+
+def test_cards_that_torch_has_no_kernels_for(machine, vendor):
+    targets = {"cuda": ["sm_100", "compute_120"], "rocm": ["gfx90a", "gfx942:xnack+"]}[vendor]
+    backend = machine(targets=targets)
+    assert backend["state"] == "unavailable"
+    assert "no kernels for device 0" in backend["reason"]
+    assert targets[0] in backend["reason"]
+
+
+def test_one_such_card_among_good_ones_is_only_noted(machine, vendor):
+    backend = machine(
+        targets={"cuda": ["sm_80", "compute_89"], "rocm": ["gfx1100", "gfx942"]}[vendor]
+    )
+    assert backend["state"] == "ready"
+    assert backend["reason"].count("device ") == 1
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("crash", "SIGSEGV"), ("hang", "no answer"), ("999", "driver is faulty")]
+)
+def test_a_bad_driver_costs_only_its_backend(machine, vendor, fault, cause):
+    timeout = 3 if fault == "hang" else None
+    backend = machine(STAND_IN_FAULT=f"{FIRST_CALL[vendor]}={fault}", OPDOCK_PROBE_TIMEOUT=timeout)
+    assert (backend["state"], cause in backend["reason"]) == ("broken", True)
+
+
+@pytest.mark.parametrize("vendor", ["cuda"])
+@pytest.mark.parametrize(("code", "cause"), [(34, "only a stub"), (803, "different versions")])
+def test_a_stub_or_a_mismatch_is_a_fault_and_not_no_gpu(machine, code, cause):
+    backend = machine(STAND_IN_FAULT=f"cuInit={code}")
+    assert (backend["state"], cause in backend["reason"]) == ("broken", True)
+
+
+@pytest.mark.parametrize("vendor", ["rocm"])
+def test_rocms_masks_and_override_are_the_runtimes(machine):
+    backend = machine(
+        ROCR_VISIBLE_DEVICES="2,1", HIP_VISIBLE_DEVICES="1", HSA_OVERRIDE_GFX_VERSION="10.3.0"
+    )
+    assert devices(backend, "name", "arch") == [("Stand-in 1", "gfx1030")]
+
+
+@pytest.mark.parametrize("vendor", ["rocm"])
+def test_wsl_has_no_kfd_and_is_detected(machine, tmp_path):
+    (tmp_path / "kfd").unlink()
+    assert machine()["state"] == "ready"
+
+
+def test_a_probe_makes_no_context_and_the_program_never_loads_the_driver(machine, vendor, tmp_path):
+    setup = """
+import opdock
+acc = opdock.get_accelerator()
+acc.capabilities(), acc.libraries
+maps = open("/proc/self/maps").read()
+assert "libcuda" not in maps and "libamdhip64" not in maps
+"""
+    machine(setup=setup, STAND_IN_LOG=tmp_path / "calls", CUDA_HOME=tmp_path, PATH="")
+    calls = (tmp_path / "calls").read_text()
+    assert FIRST_CALL[vendor] in calls
+    assert "Ctx" not in calls
+    assert "SetDevice" not in calls
+
+
+def test_torchs_view_counts_once_it_has_started_the_device(machine, vendor):
+    setup = """
+import sys, types
+card = types.SimpleNamespace(
+    name="As torch saw it", major=8, minor=9, gcnArchName="gfx90a",
+    total_memory=1, multi_processor_count=1
+)
+sys.modules["torch.cuda"] = types.SimpleNamespace(
+    is_initialized=lambda: True, device_count=lambda: 1, get_device_properties=lambda index: card
+)
+"""
+    assert devices(machine(setup=setup, **{MASK[vendor]: ""}), "name") == [("As torch saw it",)]
+
+
+def test_no_driver_is_silent_and_a_damaged_one_is_not(site, tmp_path):
+    done = site.run(DESCRIBE)
+    found = json.loads(done.stdout)
+    assert (found["cuda"]["state"], found["rocm"]["state"], done.stderr) == (
+        "unavailable",
+        "unavailable",
+        "",
+    )
+    (tmp_path / "libcuda.so.1").write_text("cut short")
+    damaged = json.loads(site.run(DESCRIBE, LD_LIBRARY_PATH=tmp_path).stdout)["cuda"]
+    assert (damaged["state"], "cannot be loaded" in damaged["reason"]) == ("broken", True)
+
+
+def test_a_library_that_ends_its_process_gives_no_version():
+    assert (
+        gpu.library_version(["a", "b"], lambda path: "1.2" if path == "b" else sys.exit()) == "1.2"
+    )

@@ -1,0 +1,54 @@
+"""A pytest plugin under which ops on CPU tensors take a GPU plugin's whole shipped path.
+
+The plugin probes a stand-in driver, compiles with the real compiler, loads, packs and launches.
+Two things are replaced: its device type, and the question of torch's current stream.
+"""
+
+import ctypes
+import dataclasses
+import importlib
+import os
+import sys
+
+import pytest
+
+import opdock
+from opdock import registry
+
+VENDOR = os.environ["EMULATED_VENDOR"]
+plugin = importlib.import_module(f"opdock_{VENDOR}")
+
+sys.path.insert(0, os.environ["EMULATED_TORCH"])
+detection = registry.usable_backend(VENDOR).detection
+sys.path.pop(0)
+os.environ.pop("LD_PRELOAD", None)  # a sanitizer is for this process, and not for the compilers
+library = ctypes.CDLL(os.environ["EMULATED_LIBRARY"])
+launches = ctypes.c_long.in_dll(library, "stand_in_launches")
+opdock.gpu.Driver.current_stream = lambda self, index: 0x1000 + index
+
+
+class OnHostMemory:
+    opdock_kernels = staticmethod(plugin.opdock_kernels)
+    opdock_recipes = staticmethod(plugin.opdock_recipes)
+    opdock_gpu_driver = staticmethod(plugin.opdock_gpu_driver)
+
+    @opdock.hookimpl
+    def opdock_detect(self):
+        return dataclasses.replace(detection, device_type="cpu")
+
+
+opdock.register_backend("cpu", OnHostMemory())
+
+
+@pytest.fixture(autouse=True)
+def _every_native_call_reaches_the_driver(request):
+    calls = (
+        request.getfixturevalue("kernel_calls") if "kernel_calls" in request.fixturenames else {}
+    )
+    before = launches.value
+    yield
+    assert launches.value - before >= calls.get("calls", 0)
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(f"emulated launches: {launches.value}")

@@ -1,0 +1,74 @@
+"""Builds the stand-in drivers, and finds the real GPU compilers and headers that tests use."""
+
+import functools
+import os
+import subprocess
+import sysconfig
+from pathlib import Path
+
+from support.programs import ROOT
+from support.tools import lacking
+
+PACKAGES = Path(sysconfig.get_path("purelib"))
+SOURCES = ROOT / "tests/gpu/stand_ins"
+LIBRARIES = {"cuda": "libcuda.so.1", "rocm": "libamdhip64.so"}
+TORCH_BUILDS = {"cuda": "cuda = '13.0'", "rocm": "hip = '6.3.42134'", "cpu": ""}
+
+
+def in_packages(pattern):
+    found = sorted(PACKAGES.glob(pattern))
+    return found[-1] if found else lacking(f"{pattern}, which `make test` installs on Linux")
+
+
+def rocm_path():
+    """A folder with the real hiprtc, and a disassembler that knows its targets."""
+    folder = ROOT / ".tools/hip"
+    if not (folder / "lib/libhiprtc.so").exists():
+        lacking("hiprtc: run `make hiprtc`")
+    return folder
+
+
+def write_torch(folder, build, targets=()):
+    """All that a probe reads of a torch: its version, and what it has kernels for."""
+    torch = folder / "torch"
+    for name in ("include/ATen/cuda", "lib"):
+        (torch / name).mkdir(parents=True, exist_ok=True)
+    (torch / "__init__.py").write_text("raise SystemExit('a probe imported torch')")
+    (torch / "version.py").write_text(f"__version__ = '2.9.0'\n{TORCH_BUILDS[build]}\n")
+    flags = ";".join(f"-gencode;arch=compute_0,code={target}" for target in targets)
+    (torch / "include/ATen/cuda/CUDAConfig.h").write_text(f'#define NVCC_FLAGS_EXTRA "{flags}"')
+    (torch / "lib/libtorch_python.so").write_text(f"\0gfx1\0{' '.join(targets)}\0")
+    return torch
+
+
+class StandIns:
+    def __init__(self, folder):
+        self._folder = folder
+        self.library = functools.cache(self._build)
+
+    def _build(self, vendor, *flags, kernels=ROOT / "csrc/gpu"):
+        header = {
+            "cuda": lambda: in_packages("nvidia/*/include/cuda.h").parent,
+            "rocm": lambda: in_packages("triton/backends/amd/include"),
+        }[vendor]()
+        library = self._folder / str(len(os.listdir(self._folder))) / LIBRARIES[vendor]
+        library.parent.mkdir()
+        command = ["g++", "-std=c++17", "-O1", "-shared", "-fPIC", "-ffp-contract=off", *flags]
+        command += ['-DOPDOCK_DEVICE_HEADER="emulated_device.h"', "-D__HIP_PLATFORM_AMD__"]
+        command += [f"-I{each}" for each in (header, kernels, ROOT / "csrc/include", SOURCES)]
+        command += [SOURCES / f"{vendor}.cpp", SOURCES / "emulator.cpp"]
+        command += ["-x", "c++", *sorted(kernels.glob("*.cu")), "-o", library, "-ldl"]
+        subprocess.run(command, check=True)
+        return library
+
+    def install(self, folder, vendor, devices, library=None, build=None, targets=()):
+        """Put a machine with these devices in `folder`, and return the variables that show it."""
+        library = library or self.library(vendor)
+        torch = write_torch(folder, build or vendor, targets)
+        (torch / "lib" / library.name).symlink_to(library)
+        return {
+            "LD_LIBRARY_PATH": str(library.parent),
+            "STAND_IN_DEVICES": devices,
+            "CUDA_VISIBLE_DEVICES": None,
+            "HIP_VISIBLE_DEVICES": None,
+        }
