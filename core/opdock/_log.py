@@ -5,9 +5,9 @@ from opdock._text import printable
 _said: set[str] = set()
 
 
-def warn_once(message: str) -> None:
-    if message not in _said:
-        _said.add(message)
+def warn_once(message: str, key: str = "") -> None:
+    if (key or message) not in _said:
+        _said.add(key or message)
         warn(message)
 
 

@@ -1,11 +1,25 @@
 """Facts about this process, noted when opdock is first imported."""
 
+import functools
 import os
+import sys
 import time
 
 IMPORTED_AT = time.time()
 _IMPORTED_BY = os.getpid()
+_TORCH_CAME_FIRST = "torch" in sys.modules
+_FORKED_WITHOUT_EXEC = 0x40
 
 
 def is_forked() -> bool:
-    return os.getpid() != _IMPORTED_BY
+    """Whether torch's threads may have been started by a parent, and so be gone."""
+    return os.getpid() != _IMPORTED_BY or (_TORCH_CAME_FIRST and _began_as_fork())
+
+
+@functools.cache
+def _began_as_fork() -> bool:
+    try:
+        with open("/proc/self/stat", "rb") as file:
+            return bool(int(file.read().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC)
+    except (OSError, IndexError, ValueError):
+        return False

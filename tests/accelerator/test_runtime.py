@@ -29,6 +29,7 @@ def test_streams_and_events_order_work(acc):
         ready = side.record_event()
     assert acc.current_stream() == main
     main.wait_event(ready)
+    acc.record_stream(ones, main)
     total = ones.sum()
     acc.synchronize()
     assert (ready.query(), side.query(), total.item()) == (True, True, 4)

@@ -35,6 +35,7 @@ def test_the_report_says_why_a_compiler_is_rejected_in_any_locale(site, tmp_path
     text = site.opdock("report", CXX=compiler, PYTHONIOENCODING="ascii").stdout
     assert "rejected: it cannot compile C++17 (status 1) Fehler" in text
     assert "\x1b" not in text
+    assert "every compiler is rejected" in text
 
 
 def test_bench_checks_and_times_every_op(capsys):

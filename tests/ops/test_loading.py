@@ -9,7 +9,7 @@ STEP = """
     p = torch.ones(70_000); p.grad = torch.ones_like(p)
     def step():
         opdock.ops.adam([p], [p.grad], [p * 0], [p * 0], [torch.tensor(0.0)], lr=0.25)
-    step(), step()
+    step(), step(), opdock.ops.grad_norm([p])
     torch.testing.assert_close(p, torch.full_like(p, 0.5))
     print(opdock.ops.load("adam").origin)
 """
@@ -25,7 +25,7 @@ def test_the_reference_serves_with_one_message(site, tmp_path, fault):
     }[fault]
     done = site.run(STEP, **variables)
     assert done.stdout == "reference\n"
-    assert done.stderr.count("opdock:") == 1
+    assert done.stderr.count("opdock:") == (2 if fault == "failing compiler" else 1)  # one log each
     assert cause in done.stderr
     assert fix in done.stderr
 
@@ -78,3 +78,23 @@ def test_kernels_use_torchs_threads_and_survive_a_fork(site):
     assert torch.tensor(1e-40).mul(1).item() != 0, "loading changed how denormals are handled"
     """
     assert site.run(STEP + checks).stdout == "built\n"
+
+
+def test_a_kernel_starts_as_many_threads_as_torch_is_set_to_unless_it_is_forked(site):
+    """Small tensors, so that torch itself starts none. opdock is first imported after the fork."""
+    code = """
+        import os, signal, torch, warnings
+        warnings.simplefilter("ignore")
+        torch.set_num_threads(5)
+        def threads_started():
+            import opdock
+            grads = [torch.ones(1000) for _ in range(400)]
+            opdock.ops.load("grad_norm")
+            before = len(os.listdir("/proc/self/task"))
+            assert opdock.ops.grad_norm(grads).item() > 600
+            return len(os.listdir("/proc/self/task")) - before
+        if (child := os.fork()) == 0:
+            os._exit(threads_started())
+        print(os.waitpid(child, 0)[1], threads_started())
+    """
+    assert site.run(code).stdout == "0 4\n"

@@ -86,6 +86,12 @@ def test_the_norm_neither_overflows_nor_vanishes(native_norm, value):
     torch.testing.assert_close(norm, torch.tensor(100.0 * value), rtol=1e-6, atol=0, equal_nan=True)
 
 
+def test_the_norm_joins_kernels_and_the_reference():
+    grads = [randn(5000, dtype) for dtype in (*DTYPES, torch.float64)]
+    exact = torch.cat([grad.double() for grad in grads]).norm()
+    torch.testing.assert_close(opdock.ops.grad_norm(grads), exact.float(), rtol=3e-7, atol=0)
+
+
 def test_the_norm_of_nothing_is_zero():
     assert opdock.ops.grad_norm([]) == 0
 

@@ -26,6 +26,7 @@ def freed(param):
 
 
 MISTAKES = {
+    "gradient of .* or shrunk": lambda param, *_: param.grad.untyped_storage().resize_(16),
     "gradient of parameter 1 of group 1 is sparse": set_grad(lambda p: p.grad.to_sparse()),
     "gradient of .* storage freed": set_grad(freed),
     "^parameter 1 .* storage freed": lambda param, *_: param.untyped_storage().resize_(0),
@@ -94,3 +95,21 @@ def test_an_error_uses_the_parameters_name():
     model(torch.tensor([1])).sum().backward()
     with pytest.raises(opdock.OpdockError, match=r"(?s)'weight'.*SparseAdam"):
         opdock.optim.AdamW(model.named_parameters()).step()
+
+
+def test_a_kernel_that_cannot_be_loaded_is_found_before_any_change(monkeypatch):
+    wide, narrow = parameters([8], torch.float64)[0], parameters([8])[0]
+    optimizer = adamw([{"params": [wide]}, {"params": [narrow]}])
+    give_gradients([wide, narrow], 0)
+    before = wide.tolist()
+    monkeypatch.setenv("OPDOCK_REQUIRE_NATIVE", "1")
+    with opdock.register_backend("cpu", object()), pytest.raises(opdock.BuildError):
+        optimizer.step()
+    assert (wide.tolist(), optimizer.state) == (before, {})
+
+
+def test_clipping_one_ranks_shard_is_refused():
+    (param,) = parameters([8])
+    param._fsdp_flattened = True
+    with pytest.raises(opdock.OpdockError, match="FSDP"):
+        train(adamw([param], max_grad_norm=1.0), [0])

@@ -105,3 +105,16 @@ def test_a_wrong_checkpoint_is_refused_and_nothing_is_lost(cause):
         optimizer.load_state_dict(saved)
     torch.testing.assert_close(optimizer.state_dict()["state"], before["state"], rtol=0, atol=0)
     assert optimizer.state_dict()["param_groups"] == before["param_groups"]
+
+
+def test_state_wider_than_its_parameter_is_kept_even_in_inference_mode():
+    source = adamw(parameters(SHAPES))
+    train(source, [0])
+    loader = adamw(parameters(SHAPES, torch.bfloat16))
+    loader.defaults["added_by_a_wrapper"] = 1
+    with torch.inference_mode():
+        loader.load_state_dict(source.state_dict())
+    torch.testing.assert_close(
+        loader.state_dict()["state"], source.state_dict()["state"], rtol=0, atol=0
+    )
+    assert loader.state[train(loader, [1])[0]]["step"] == 2

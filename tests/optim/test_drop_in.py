@@ -3,6 +3,7 @@
 import copy
 import inspect
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -59,15 +60,79 @@ def test_groups_closures_and_schedulers_train_as_in_torch(kernel_calls, ours, th
 
 
 @pytest.mark.parametrize("clipping", ["none", "torch's", "fused"])
-def test_a_grad_scaler_unscales_and_skips(kernel_calls, clipping):
+@pytest.mark.parametrize("fused", [None, True])
+def test_a_grad_scaler_unscales_and_skips(kernel_calls, clipping, fused):
     def scaler():
         return torch.amp.GradScaler("cpu", init_scale=1024.0, growth_interval=4)
 
     options = {"none": {}, "torch's": {"clip": 0.1}, "fused": {"max_grad_norm": 0.1}}[clipping]
-    ours = fit(opdock.optim.AdamW, scaler(), **options)
+    ours = fit(opdock.optim.AdamW, scaler(), fused=fused, **options)
     torch.testing.assert_close(ours, fit(torch.optim.AdamW, scaler(), clip=options and 0.1))
     assert ours[-1] == 11
     assert kernel_calls["reference"] == 0
+
+
+def test_by_default_a_grad_scaler_unscales_the_gradients_as_for_torch():
+    (param,) = parameters([4])
+    optimizer, scaler = adamw([param]), torch.amp.GradScaler("cpu")
+    scaler.scale(param.sum()).backward()
+    scaler.step(optimizer)
+    assert param.grad.eq(1).all()
+    assert adamw([param], max_grad_norm=1.0)._step_supports_amp_scaling
+
+
+def test_unused_options_stay_out_of_the_state_dict():
+    ours, theirs = (kind(parameters([1])).state_dict()["param_groups"][0] for kind in KINDS[1])
+    assert ours == {"decoupled_weight_decay": True, **theirs}
+
+
+def test_a_subclass_is_native_unless_it_intercepts_torch(kernel_calls, monkeypatch):
+    class Tagged(torch.nn.Parameter):
+        pass
+
+    class Intercepting(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *arguments):
+            return super().__torch_function__(*arguments)
+
+    monkeypatch.setenv("OPDOCK_REQUIRE_NATIVE", "1")
+    train(adamw([Tagged(randn(9))]), [0])
+    odd = randn(9).as_subclass(Intercepting)
+    odd.grad = randn(9)
+    with pytest.raises(opdock.BuildError, match="not Intercepting"):
+        adamw([odd]).step()
+    assert kernel_calls == {"calls": 1, "native": 1}
+
+
+def test_a_step_can_be_traced_on_fake_tensors():
+    with torch._subclasses.FakeTensorMode():
+        param = torch.ones(4)
+        param.grad = torch.ones(4)
+        optimizer = adamw([param])
+        optimizer.step()
+    assert optimizer.state[param]["exp_avg"].shape == (4,)
+
+
+def test_threads_that_share_an_optimizer_take_turns():
+    (param,) = parameters([300_000])
+    optimizer = adamw([param])
+
+    def step(_):
+        param.grad = torch.ones_like(param)
+        optimizer.step()
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(step, range(12)))
+    assert optimizer.state[param]["step"] == 12
+    assert optimizer.state[param]["exp_avg"].unique().tolist() == pytest.approx([1 - 0.9**12])
+
+
+def test_fp16_state_is_warned_of(caplog, monkeypatch):
+    monkeypatch.setattr("opdock._log._said", set())
+    train(adamw(parameters([4], torch.float16), state_dtype=torch.float32), [0])
+    assert not caplog.text
+    train(adamw(parameters([4], torch.float16)), [0])
+    assert "state_dtype=torch.float32" in caplog.text
 
 
 def test_hooks_run_once_a_step():

@@ -89,7 +89,7 @@ def test_any_layout_is_right(kernel_calls, param_layout, grad_layout):
 
 def test_each_parameter_counts_its_own_steps_in_a_mixed_group(kernel_calls):
     params = [parameters([40], dtype)[0] for dtype in (*DTYPES, torch.float64)]
-    optimizer = adamw(params, max_grad_norm=1.0)
+    optimizer = adamw(params)
     for seed, absent in enumerate([{0}, {0}, {1}, set(), set(), {0, 1, 2, 3}, {2, 3}]):
         give_gradients(params, seed)
         for index in absent:
@@ -204,3 +204,11 @@ def test_the_last_of_more_than_2_to_the_31_elements_is_updated(kernel_calls):
     assert param[-78:].tolist() == [0] + [0.5] * 77
     assert optimizer.grad_norm.item() == pytest.approx(2 * 77**0.5)
     assert kernel_calls["native"] == 1
+
+
+def test_state_is_moved_to_its_parameters_device():
+    optimizer = adamw(parameters([70]))
+    (param,) = train(optimizer, [0])
+    torch.utils.swap_tensors(param, torch.nn.Parameter(param.detach().to("meta")))
+    train(optimizer, [1])
+    assert [value.device.type for value in optimizer.state[param].values()] == ["meta"] * 3

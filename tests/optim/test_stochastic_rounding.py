@@ -38,3 +38,21 @@ def test_noise_differs_between_tensors_steps_and_neighbours():
     draws += [draws[0].roll(1), _rounding.noise(like, 0, 1) & 0xFFFF]
     correlation = torch.corrcoef(torch.stack(draws).double()) - torch.eye(len(draws))
     assert correlation.abs().max() < 0.02
+
+
+def test_noise_follows_a_parameters_place_in_the_optimizer(kernel_calls):
+    def stepped(turns):
+        params = [torch.ones(999, dtype=torch.bfloat16) for _ in range(3)]
+        optimizer = adamw(
+            [{"params": params[:2]}, {"params": params[2:]}], stochastic_rounding=True
+        )
+        for turn in turns:
+            for index, param in enumerate(params):
+                param.grad = torch.ones_like(param) if index in turn else None
+            optimizer.step()
+        return [tuple(param.tolist()) for param in params]
+
+    together = stepped([{0, 1, 2}] * 2)
+    assert len(set(together)) == 3
+    assert stepped([{0}, {1}, {0}, {1}, {2}, {2}]) == together
+    assert kernel_calls["reference"] == 0

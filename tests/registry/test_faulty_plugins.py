@@ -71,7 +71,7 @@ def report(tmp_path_factory):
     site = Site(tmp_path_factory.mktemp("faulty"))
     for name, (source, _) in CASES.items():
         site.install(name, *source)
-    site.install("sound", good_plugin(60))
+    site.install("sound", good_plugin(100))
     return site.report(OPDOCK_PROBE_TIMEOUT=5)
 
 
@@ -86,6 +86,10 @@ def test_is_broken_with_its_cause(report, name):
 def test_the_rest_work(report):
     assert report["accelerator"] == "sound"
     assert report["backends"]["cpu"]["state"] == "ready"
+
+
+def test_the_report_warns_of_a_backend_that_fails_only_after_detection(report):
+    assert any("toolchains_raises passes detection" in each for each in report["problems"])
 
 
 def test_a_crash_is_placed_in_the_plugin_source(report):

@@ -80,6 +80,13 @@ class Accelerator(Facts):
     def use_stream(self, stream: Stream) -> AbstractContextManager[object]:
         return self._runtime.stream(stream)  # type: ignore[no-any-return]
 
+    def record_stream(self, tensor: torch.Tensor, stream: Stream) -> None:
+        """Keep a tensor's memory from being reused until `stream` is done with it."""
+        import torch
+
+        if isinstance(stream, torch.Stream):
+            tensor.record_stream(stream)
+
     def event(self, enable_timing: bool = False) -> Event:
         """Make a new event."""
         return self._runtime.Event(enable_timing=enable_timing)  # type: ignore[no-any-return]

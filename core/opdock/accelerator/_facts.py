@@ -85,7 +85,8 @@ class Facts:
     def local_device(self) -> int:
         """The index of the device that belongs to this process's `LOCAL_RANK`, else 0."""
         rank = _settings.local_rank()
-        masked = any(variable in os.environ for variable in self.visibility_variables)
+        masks = [v for i, v in enumerate(self.visibility_variables) if i == 0 or "VISIBLE" in v]
+        masked = any(variable in os.environ for variable in masks)
         # Ranks share the CPU, and some launchers show each rank only its own device.
         if rank is None or (len(self.devices) == 1 and (masked or self.device_type == "cpu")):
             return 0

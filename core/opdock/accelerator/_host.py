@@ -45,6 +45,7 @@ class HostEvent:
 class HostStream:
     def __init__(self, wait: Wait, priority: int = 0) -> None:
         self.synchronize, self.priority = wait, priority
+        self.device = torch.device("cpu")
 
     def record_event(self, event: HostEvent | None = None) -> HostEvent:
         event = event or HostEvent(self.synchronize)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opdock.ops import _library, _step
 from opdock.ops._batch import KernelFor
-from opdock.ops._op import Kernel, Op
+from opdock.ops._op import Kernel, Op, is_traced
 from opdock.ops._table import StepOptions, TensorTable
 
 
@@ -77,7 +77,7 @@ def _call(
     steps: Sequence[Tensor],
     max_exp_avg_sqs: Sequence[Tensor] = (),
     *,
-    lr: float = 1e-3,
+    lr: float | Tensor = 1e-3,
     betas: Sequence[float] = (0.9, 0.999),
     eps: float = 1e-8,
     weight_decay: float = 0.0,
@@ -93,6 +93,7 @@ def _call(
     batch = _step.batch_of_lists(grads, written)
     if stochastic_rounding:
         _step.check_rounding(params)
+    _step.check_capture([options.lr])
     batch.load(kernel_for)
     step_options = StepOptions(-1.0 if maximize else 1.0, None, bool(stochastic_rounding))
     with torch.no_grad():
@@ -107,7 +108,7 @@ def adam(
     steps: Sequence[Tensor],
     max_exp_avg_sqs: Sequence[Tensor] = (),
     *,
-    lr: float = 1e-3,
+    lr: float | Tensor = 1e-3,
     betas: Sequence[float] = (0.9, 0.999),
     eps: float = 1e-8,
     weight_decay: float = 0.0,
@@ -120,7 +121,7 @@ def adam(
     Giving `max_exp_avg_sqs` turns AMSGrad on. Every call checks every tensor in full;
     `opdock.optim.AdamW` remembers its checks, and is faster on many small tensors.
     """
-    run = torch.ops.opdock.adam if torch.compiler.is_compiling() else _eager
+    run = torch.ops.opdock.adam if is_traced() else _eager
     run(
         params,
         grads,

@@ -13,7 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opdock.errors import OpdockError
 from opdock.ops import _tensors
+from opdock.ops._loading import note_fallback
 from opdock.ops._op import Kernel
 from opdock.ops._table import Row, TensorTable, written_by
 
@@ -39,7 +41,7 @@ class Batch:
             self._grad_addresses = list(map(_address, table.grads))
             self._written_addresses = list(map(_address, table.written))
             self._every_index = list(range(len(table.written)))
-            self._empty_grads = sum(map(_has_no_memory, table.grads))
+            self._grad_spans = list(map(_tensors.span, table.grads))
 
     def _sort(self, rows: Sequence[Row]) -> None:
         overlapping = _overlapping(rows)
@@ -64,7 +66,7 @@ class Batch:
             return False
         addresses = list(map(_address, grads))
         if addresses != self._grad_addresses:  # as on every step, once gradients are set to None
-            if sum(map(_has_no_memory, grads)) != self._empty_grads:
+            if not all(map(_tensors.has_memory, grads, self._grad_spans)):
                 return False
             self._grad_addresses = addresses
             for table, indices in self._direct:
@@ -98,6 +100,11 @@ class Batch:
             kernel_for(table.device)
         for index in self._staged:
             kernel_for(self._all.grads[index].device)
+        for index in self._by_reference:
+            for tensor in _elementwise(self._all[index]):
+                if _tensors.changes_behaviour(type(tensor)) and not _tensors.holds_no_data(tensor):
+                    kind = type(tensor).__name__
+                    note_fallback("an op", OpdockError(f"kernels take plain tensors, not {kind}."))
 
     def read(self, kernel_for: KernelFor, reference: Kernel) -> list[Any]:
         """Call a kernel that only reads gradients on every row, and list its results."""
@@ -125,10 +132,6 @@ class Batch:
             torch.autograd.graph.increment_version(written_by(row))
         for index in self._by_reference:
             reference(TensorTable.of([self._all[index]]), *options)
-
-
-def _has_no_memory(tensor: Tensor) -> bool:
-    return not tensor.untyped_storage().nbytes()
 
 
 def _elementwise(row: Row) -> tuple[Tensor, ...]:

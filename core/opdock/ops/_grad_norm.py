@@ -8,7 +8,7 @@ from torch import Tensor
 
 from opdock.ops import _library, _step
 from opdock.ops._batch import KernelFor
-from opdock.ops._op import Kernel, Op
+from opdock.ops._op import Kernel, Op, is_traced
 from opdock.ops._table import TensorTable
 
 
@@ -51,7 +51,7 @@ def _fake(grads: Sequence[Tensor]) -> Tensor:
 
 def grad_norm(grads: Sequence[Tensor]) -> Tensor:
     """Return the 2-norm of all these tensors' elements, as a 0-d fp32 tensor."""
-    run = torch.ops.opdock.grad_norm if torch.compiler.is_compiling() and grads else _eager
+    run = torch.ops.opdock.grad_norm if is_traced() and grads else _eager
     return run(grads)  # type: ignore[no-any-return]
 
 

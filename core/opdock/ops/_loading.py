@@ -10,7 +10,7 @@ from opdock._log import warn_once
 from opdock.errors import BuildError, OpdockError
 from opdock.hookspecs import Device
 from opdock.ops._host import HostLibrary
-from opdock.ops._op import Kernel, Op, declaration
+from opdock.ops._op import Kernel, Op, declaration, is_traced
 
 Origin = Literal["prebuilt", "cached", "built", "plugin", "reference"]
 
@@ -36,7 +36,7 @@ class LoadedOp:
         return f"<LoadedOp {self.name} for {self.device_type}: {self.origin}>"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if is_traced():
             return self._op.function(*args, **kwargs)
         return self._op.call(self._for_device, *args, **kwargs)
 
@@ -102,21 +102,33 @@ def _native(op: Op, backend: registry.Backend, device: Device) -> tuple[Kernel, 
     sources = backend.kernels[op.name]
     if sources is None:
         return registry.ask(backend.name, "opdock_kernels", isolated=False)[op.name], "plugin"
-    artifact = build.obtain(backend, op.name, sources, device.arch)
-    return op.bind(HostLibrary(artifact.path)), artifact.origin
+    artifact = build.Request(backend, op.name, sources, device).obtain()
+    driver = registry.ask(backend.name, "opdock_gpu_driver", isolated=False)
+    if driver is None:
+        return op.bind(HostLibrary(artifact.path)), artifact.origin
+    from opdock.gpu import Module
+    from opdock.ops._device import DeviceLibrary
+
+    return op.bind(DeviceLibrary(Module(op.name, driver, artifact.path), device)), artifact.origin
 
 
 def _no_plugin(device_type: str) -> OpdockError:
     return BuildError(
-        f"no working plugin serves {device_type} tensors.",
+        "there is no kernel for it.",
+        found=f"no working plugin serves {device_type} tensors",
         fix="install opdock with the extra for this device (cpu, cuda or rocm), "
         "or see `opdock report` for why the installed plugin cannot be used",
     )
 
 
 def _fall_back(op: Op, device_type: str, cause: OpdockError) -> LoadedOp:
-    if _settings.require_native():
-        summary = f"{op.name} is not native, and OPDOCK_REQUIRE_NATIVE is set: {cause.summary}"
-        raise BuildError(summary, found=cause.found, fix=cause.fix) from cause
-    warn_once(f"{op.name} runs on its slower torch reference: {cause}")
+    note_fallback(op.name, cause)
     return LoadedOp(op, op.reference, "reference", device_type, str(cause))
+
+
+def note_fallback(what: str, cause: OpdockError) -> None:
+    """Log it once for each cause, however many ops share that; or raise, if that was asked for."""
+    if _settings.require_native():
+        summary = f"{what} is not native, and OPDOCK_REQUIRE_NATIVE is set: {cause.summary}"
+        raise BuildError(summary, found=cause.found, fix=cause.fix) from cause
+    warn_once(f"{what} runs on its slower torch reference: {cause}", key=cause.found)

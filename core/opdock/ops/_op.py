@@ -4,6 +4,8 @@ import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
+
 from opdock._text import listing
 
 Kernel = Callable[..., Any]
@@ -21,6 +23,11 @@ class Op(NamedTuple):
     reference: Kernel
     #: Makes the kernel from a loaded artifact.
     bind: Callable[[Any], Kernel]
+
+
+def is_traced() -> bool:
+    """Whether a compiler or a dispatch mode, such as a FLOP counter, must see the op."""
+    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
 
 
 def declaration(name: str) -> Op:

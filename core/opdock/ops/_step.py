@@ -33,7 +33,7 @@ def _reference_row(row: Row, options: StepOptions, maths: Maths) -> None:
         factor = factor.to(param.device).reshape(())
     # A differentiable step must not overwrite the values that autograd saves.
     copy = torch.is_grad_enabled()
-    step = 1 if row.step.is_meta else min(int(row.step.item()) + 1, 1 << 24)
+    step = 1 if _tensors.holds_no_data(row.step) else min(int(row.step.item()) + 1, 1 << 24)
     new_param, new_states = maths(
         param.to(precision, copy=copy),
         grad.to(precision) * factor,
@@ -60,7 +60,7 @@ def _as_real(tensor: Tensor) -> Tensor:
 
 def check_rounding(params: Sequence[Tensor]) -> None:
     for param in params:
-        if not (_tensors.is_plain(param) or param.is_meta):
+        if not (_tensors.is_plain(param) or _tensors.holds_no_data(param)):
             raise OpdockError(
                 f"stochastic_rounding needs plain tensors, not {type(param).__name__}.",
                 fix="turn it off for these parameters",
@@ -89,6 +89,22 @@ def learning_rate(value: object) -> float | Tensor:
         return value
     # A schedule that ends at zero can pass it by a rounding error.
     return number("lr", value, least=-math.inf)
+
+
+def check_capture(rates: Sequence[object], has_new_state: bool = False) -> None:
+    """Refuse to record a step into a graph whose replays would silently go wrong."""
+    if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        return
+    if not all(isinstance(rate, Tensor) for rate in rates):
+        raise OpdockError(
+            "a captured step would keep today's learning rate for ever.",
+            fix="give lr as a tensor on the GPU, and change it in place",
+        )
+    if has_new_state:
+        raise OpdockError(
+            "a captured first step would reset the optimizer's state at every replay.",
+            fix="take one step before capturing",
+        )
 
 
 def batch_of_lists(grads: Sequence[Tensor], written: Mapping[str, Sequence[Tensor]]) -> Batch:

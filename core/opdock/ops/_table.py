@@ -79,6 +79,7 @@ class TensorTable:
         self.kinds = array("Q", map(_kind, rows))
         self.grad_addresses = array("Q", map(Tensor.data_ptr, self.grads))
         self.written_addresses = array("Q", map(Tensor.data_ptr, self.written))
+        self.launch_rows: dict[int, array[int]] = {}  # kept for a GPU's launches, by width
         return self
 
 

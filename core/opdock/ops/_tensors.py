@@ -1,5 +1,6 @@
 """What must be true of a tensor before its address may be taken."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,13 +11,24 @@ from opdock.errors import OpdockError
 
 #: The numbers are those of DType in opdock/types.h.
 NATIVE_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+@functools.cache
+def changes_behaviour(kind: type) -> bool:
+    """Whether a tensor subclass intercepts torch's functions, as DTensor does."""
+    own = (each for each in kind.__mro__ if each not in torch.nn.Parameter.__mro__)
+    hooks = (
+        vars(each).get(name)
+        for each in own
+        for name in ("__torch_function__", "__torch_dispatch__")
+    )
+    return any(hook not in (None, torch._C._disabled_torch_function_impl) for hook in hooks)
 
 
 def is_plain(tensor: Tensor) -> bool:
     """False for subclasses such as DTensor, and for wrappers that have no memory of their own."""
     return (
-        type(tensor) in _PLAIN_TYPES
+        not changes_behaviour(type(tensor))
         and not tensor.is_meta
         and not tensor._is_zerotensor()
         and not torch._is_functional_tensor(tensor)
@@ -53,6 +65,15 @@ def span(tensor: Tensor) -> int:
     return (1 + sum(stride * (size - 1) for stride, size in _walked(tensor))) * tensor.itemsize
 
 
+def has_memory(tensor: Tensor, span: int) -> bool:
+    offset = tensor.storage_offset()
+    return tensor.untyped_storage().nbytes() >= (offset and offset * tensor.itemsize) + span
+
+
+def holds_no_data(tensor: Tensor) -> bool:
+    return tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor)
+
+
 def check(tensor: object, what: str, written: bool) -> None:
     """Raise unless torch itself could do arithmetic on this tensor."""
     if not isinstance(tensor, Tensor):
@@ -68,7 +89,7 @@ def check(tensor: object, what: str, written: bool) -> None:
         )
     if not is_plain(tensor) or tensor.numel() == 0:
         return
-    if tensor.untyped_storage().nbytes() < tensor.storage_offset() * tensor.itemsize + span(tensor):
+    if not has_memory(tensor, span(tensor)):
         raise ValueError(f"{what} has had its storage freed or shrunk; restore it first")
     if written and any(stride == 0 for stride, _ in _walked(tensor)):
         raise ValueError(f"{what} is expanded, so its elements share memory; clone it first")

@@ -19,7 +19,7 @@ class Adam(MultiTensorOptimizer, torch.optim.Adam):
         stochastic_rounding: round 16-bit parameters and moments up or down at random, so that
             small updates count on average.
 
-    `foreach`, `fused` and `capturable` are kept for torch's sake, and change nothing.
+    `foreach` and `capturable` change nothing. `fused` only lets GradScaler unscale inside the step.
     """
 
     _op = OP

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from opdock.optim._group import state_dtype_for, step_for
+from opdock.optim._group import EXTRAS, state_dtype_for, step_for
 
 if TYPE_CHECKING:
     from opdock.optim._optimizer import MultiTensorOptimizer
@@ -27,9 +27,10 @@ def load(optimizer: "MultiTensorOptimizer", state_dict: dict[str, Any]) -> None:
         ours, theirs = optimizer.param_groups, saved["param_groups"]
         if [len(group["params"]) for group in ours] != [len(group["params"]) for group in theirs]:
             return saved  # torch reports this
+        known = {*optimizer.defaults, *EXTRAS}
         groups, rest = [], dict(saved["state"])
         for group, saved_group in zip(ours, theirs, strict=True):
-            merged = {name: group[name] for name in optimizer.defaults} | saved_group
+            merged = {k: v for k, v in group.items() if k in known} | saved_group
             optimizer._options(merged)
             groups.append(merged)
             for param, key in zip(group["params"], saved_group["params"], strict=True):
@@ -43,6 +44,8 @@ def load(optimizer: "MultiTensorOptimizer", state_dict: dict[str, Any]) -> None:
             optimizer.state[param].update(tensors)
 
     with (
+        torch.inference_mode(False),
+        torch.no_grad(),
         optimizer.register_load_state_dict_pre_hook(take_out),
         optimizer.register_load_state_dict_post_hook(put_back, prepend=True),
     ):
@@ -62,7 +65,6 @@ def _restore(
             f"the saved state of parameter {key!r} lacks {', '.join(missing)}; "
             f"load a state dict that {type(optimizer).__name__} wrote"
         )
-    dtype = state_dtype_for(param, group["state_dtype"])
     tensors = {"step": step_for(held["step"], param)}
     for name in names:
         saved = held[name]
@@ -71,6 +73,8 @@ def _restore(
                 f"the saved {name} of parameter {key!r} has shape {getattr(saved, 'shape', None)}, "
                 f"but the parameter has {param.shape}; load the checkpoint of this model"
             )
+        wider = torch.promote_types(saved.dtype, param.dtype)  # so that nothing is lost
+        dtype = state_dtype_for(param, group.get("state_dtype") or wider)
         # A loader that filled our own tensors in place needs no second copy of them.
         is_ours = saved is optimizer.state.get(param, {}).get(name) and saved.dtype == dtype
         tensors[name] = saved if is_ours else torch.empty_like(param, dtype=dtype).copy_(saved)

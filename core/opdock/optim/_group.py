@@ -7,9 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opdock._log import warn_once
+from opdock.errors import OpdockError
 from opdock.ops import _step, _tensors
 from opdock.ops._batch import Batch
 from opdock.ops._table import TensorTable
+
+EXTRAS = ("max_grad_norm", "state_dtype", "stochastic_rounding")
 
 State = MutableMapping[Tensor, Any]
 _grad = attrgetter("grad")
@@ -34,7 +38,12 @@ class GroupWork:
             present = [index for index in present if grads[index] is not None]
             params, grads = [params[i] for i in present], [grads[i] for i in present]
         columns = ("step", *names)
-        made_for = present, first_place, group["stochastic_rounding"]
+        made_for = (
+            present,
+            first_place,
+            group.get("stochastic_rounding"),
+            group.get("max_grad_norm"),
+        )
         if self._batch is not None and made_for == self._made_for:
             try:
                 written = _written(params, list(map(state.get, params)), columns)
@@ -56,9 +65,10 @@ class GroupWork:
 
         for row, param in enumerate(params):
             _tensors.check(param, label(row, 0), written=True)
-        if group["stochastic_rounding"]:
-            _step.check_rounding(params)
-        states = [self._complete(p, state.get(p, {}), names, group["state_dtype"]) for p in params]
+        _check_options_suit(params, group)
+        states = [
+            self._complete(p, state.get(p, {}), names, group.get("state_dtype")) for p in params
+        ]
         places = [first_place + index for index in present]
         self._batch = Batch(TensorTable(grads, _written(params, states, columns), places), label)
         self._made_for = made_for
@@ -84,6 +94,9 @@ class GroupWork:
                 new[name] = held[name].to(param.device)
         return {**held, **new}
 
+    def has_new_state(self) -> bool:
+        return any(self._new_state.values())
+
     def keep_new_state(self, state: State) -> None:
         for param, new in self._new_state.items():
             state[param].update(new)
@@ -92,6 +105,21 @@ class GroupWork:
         self._new_state = {}
         if self._batch is not None:
             self._batch.release()
+
+
+def _check_options_suit(params: Sequence[Tensor], group: Mapping[str, Any]) -> None:
+    if group.get("stochastic_rounding"):
+        _step.check_rounding(params)
+    if group.get("max_grad_norm") and any(hasattr(p, "_fsdp_flattened") for p in params):
+        raise OpdockError(
+            "max_grad_norm would see only this rank's shard of each FSDP gradient.",
+            fix="leave it out, and call the FSDP model's own clip_grad_norm_",
+        )
+    if not group.get("state_dtype") and any(p.dtype == torch.float16 for p in params):
+        warn_once(
+            "fp16 parameters get fp16 state, in which the squares of small gradients vanish and "
+            "steps grow too large; give state_dtype=torch.float32"
+        )
 
 
 def _written(params: list[Tensor], states: Sequence[Any], columns: Sequence[str]) -> list[Tensor]:

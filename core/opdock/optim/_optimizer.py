@@ -3,6 +3,7 @@
 A step checks everything and loads its kernels first, and only then changes anything.
 """
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, overload
 
@@ -17,23 +18,38 @@ from opdock.ops._library import dispatcher
 from opdock.ops._op import Op
 from opdock.ops._table import StepOptions
 from opdock.optim import _checkpoint
-from opdock.optim._group import GroupWork
+from opdock.optim._group import EXTRAS, GroupWork
 
 _STATE_DTYPES = (None, torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 class MultiTensorOptimizer(Optimizer):
     _op: ClassVar[Op]
-    # GradScaler then leaves unscaling and skipping to `step`, through `grad_scale` and `found_inf`.
-    _step_supports_amp_scaling = True
 
     #: The norm before clipping at the last step, or None if no group has a `max_grad_norm`.
     grad_norm: Tensor | None = None
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         self._check_options(defaults)
-        self._work: list[GroupWork] = []
+        # Our options enter a state dict only if they are used, so that it stays torch's own.
+        defaults = {k: v for k, v in defaults.items() if k not in EXTRAS or v}
+        self._reset()
         Optimizer.__init__(self, params, defaults)  # torch's subclass would set its own defaults
+
+    def _reset(self) -> None:
+        self._work: list[GroupWork] = []
+        self._lock = (
+            threading.RLock()
+        )  # a kernel runs without the GIL, on tensors that a step holds
+
+    def _tell_grad_scaler(self) -> None:
+        """With this flag, GradScaler leaves unscaling and skipping to `step`, and never waits.
+
+        As in torch that must be asked for, since trainers then refuse to clip for themselves.
+        """
+        self._step_supports_amp_scaling = any(
+            group.get("fused") or group.get("max_grad_norm") for group in self.param_groups
+        )
 
     def _state_names(self, group: Mapping[str, Any]) -> tuple[str, ...]:
         raise NotImplementedError
@@ -46,7 +62,7 @@ class MultiTensorOptimizer(Optimizer):
         self._options(group)
         _step.number("lr", group["lr"])
         _clip_limit(group)
-        if group["state_dtype"] not in _STATE_DTYPES:
+        if group.get("state_dtype") not in _STATE_DTYPES:
             raise ValueError(
                 f"state_dtype must be one of {_STATE_DTYPES}, not {group['state_dtype']!r}"
             )
@@ -55,10 +71,12 @@ class MultiTensorOptimizer(Optimizer):
         if isinstance(param_group, dict):  # torch has the error for anything else
             self._check_options(self.defaults | param_group)
         super().add_param_group(param_group)
+        self._tell_grad_scaler()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Optimizer.__setstate__(self, state)
-        self._work = []
+        self._reset()
+        self._tell_grad_scaler()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load our state or torch's. Options that it lacks stay as they are here."""
@@ -79,14 +97,14 @@ class MultiTensorOptimizer(Optimizer):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _step_eagerly(self) -> None:
-        while len(self._work) < len(self.param_groups):
-            self._work.append(GroupWork(len(self._work)))
-        try:
-            with torch.set_grad_enabled(bool(self.defaults["differentiable"])):
+        with self._lock, torch.set_grad_enabled(bool(self.defaults["differentiable"])):
+            while len(self._work) < len(self.param_groups):
+                self._work.append(GroupWork(len(self._work)))
+            try:
                 self._step_groups()
-        finally:
-            for work in self._work:
-                work.release()
+            finally:
+                for work in self._work:
+                    work.release()
 
     def _step_groups(self) -> None:
         groups = self.param_groups
@@ -104,10 +122,16 @@ class MultiTensorOptimizer(Optimizer):
             batches[-1].load(kernel_for)
             first_place += len(group["params"])
 
+        has_new_state = any(work.has_new_state() for work in self._work)
+        _step.check_capture([each.lr for each in options], has_new_state)
+
         scale = getattr(self, "grad_scale", None)
-        unscale: float | Tensor = 1.0 if scale is None else scale.double().reciprocal()
+        unscale: float | Tensor = 1.0 if scale is None else scale.double().reciprocal().reshape(())
         clipped = [batch for batch, limit in zip(batches, limits, strict=True) if limit is not None]
-        norm = _norm(clipped, norm_kernel_for) * unscale if clipped else None
+        norm = _norm(clipped, norm_kernel_for) if clipped else None
+        if norm is not None and isinstance(unscale, Tensor):
+            unscale = unscale if norm.is_cpu or unscale.is_cpu else unscale.to(norm.device)
+            norm = norm * unscale
         self.grad_norm = None if norm is None else norm.detach().float()
 
         for work, group, batch, limit, chosen in zip(
@@ -117,7 +141,7 @@ class MultiTensorOptimizer(Optimizer):
             if norm is not None and limit is not None:
                 factor = factor * (limit / (norm + 1e-6)).clamp(max=1.0)  # as clip_grad_norm_ does
             skip = getattr(self, "found_inf", None)
-            step_options = StepOptions(factor, skip, bool(group["stochastic_rounding"]))
+            step_options = StepOptions(factor, skip, bool(group.get("stochastic_rounding")))
             work.keep_new_state(self.state)
             batch.run(kernel_for, self._op.reference, step_options, chosen)
 
@@ -130,7 +154,7 @@ def _norm(batches: Sequence[Batch], kernel_for: Callable[[torch.device], Any]) -
 
 
 def _clip_limit(group: Mapping[str, Any]) -> float | None:
-    if group["max_grad_norm"] is None:
+    if group.get("max_grad_norm") is None:
         return None
     limit = _step.number("max_grad_norm", group["max_grad_norm"])
     if limit == 0:

@@ -1,0 +1,87 @@
+"""Cases that matter most to GPU kernels. They run on the CPU, the emulator and real hardware."""
+
+import pytest
+import torch
+
+import opdock
+from support.training import DTYPES, adamw, checked_step, give_gradients, parameters, randn, train
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    device = torch.empty(0, device=request.param).device
+    assert opdock.ops.load("adam", device).native
+    assert opdock.ops.load("grad_norm", device).native
+    monkeypatch.setattr(
+        "opdock.ops._step._reference_row", lambda *_: pytest.fail("the reference ran")
+    )
+    return device
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"amsgrad": True, "stochastic_rounding": True},
+        {"state_dtype": torch.float32, "maximize": True},
+    ],
+    ids=str,
+)
+def test_every_length_and_alignment(device, dtype, options):
+    params = parameters([(), 0, 3, 7, 8, 9, 1023, 4095, 4096, 4097, 12_301], dtype, device)
+    params.append(randn(5001, dtype).to(device)[1:])
+    optimizer = adamw(params, max_grad_norm=30.0, **options)
+    for seed in range(2):
+        give_gradients(params, seed)
+        checked_step(optimizer)
+
+
+def test_more_tensors_than_a_launch_holds_and_more_chunks_than_a_grid(device):
+    lengths = [0] * 70 + [index % 11 for index in range(300)] + [300_000]
+    params = parameters(lengths, device=device)
+    optimizer = adamw(params, max_grad_norm=30.0)
+    for seed in range(2):
+        give_gradients(params, seed)
+        params[100 + seed].grad = None
+        checked_step(optimizer)
+
+
+def test_one_optimizer_may_span_devices(device):
+    params = [*parameters([5000], device=device), *parameters([70])]
+    optimizer = adamw(params, max_grad_norm=1.0)
+    for seed in range(2):
+        give_gradients(params, seed)
+        checked_step(optimizer)
+
+
+def test_state_follows_a_model_that_moves(device):
+    optimizer = adamw(parameters([70]))
+    (param,) = train(optimizer, [0])
+    param.grad, param.data = None, param.data.to(device, copy=True)
+    give_gradients([param], 1)
+    checked_step(optimizer)
+    assert optimizer.state[param]["step"].item() == 2
+
+
+def test_a_step_that_a_scaler_skips_changes_nothing(device):
+    optimizer = adamw(parameters([5000], device=device))
+    (param,) = train(optimizer, [0])
+    before = [each.clone() for each in (param, *optimizer.state[param].values())]
+    optimizer.grad_scale = optimizer.found_inf = torch.ones((), device=device)
+    train(optimizer, [1])
+    assert all(map(torch.equal, before, (param, *optimizer.state[param].values())))
+
+
+def test_capture_is_refused_where_a_replay_would_go_wrong(device, monkeypatch):
+    warm, cold = adamw(parameters([9], device=device)), adamw(parameters([9], device=device))
+    train(warm, [0])
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(opdock.OpdockError, match="give lr as a tensor on the GPU"):
+        warm.step()
+    # A rate that needs a gradient stays a tensor on any device.
+    cold.param_groups[0]["lr"] = torch.tensor(0.1, device=device, requires_grad=True)
+    with pytest.raises(opdock.OpdockError, match="take one step before capturing"):
+        train(cold, [0])
+    assert not cold.state
