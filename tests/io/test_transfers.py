@@ -10,6 +10,7 @@ import torch
 import opdock.io
 from opdock.io import aligned_empty
 from support.large import aliased_tensor
+from support.tools import lacking
 
 DTYPES = [
     *(torch.uint8, torch.int16, torch.int64, torch.float16, torch.bfloat16, torch.float32),
@@ -94,6 +95,8 @@ def test_a_write_beyond_4_gib_leaves_a_hole_of_zeros(path):
 
 
 def test_a_tensor_of_over_2_gib_is_filled_to_its_end(path, direct_disk):
+    if not hasattr(os, "memfd_create"):
+        lacking("a Python built with os.memfd_create")
     size = (1 << 31) + 4097
     opdock.io.write(path, torch.tensor([42], dtype=torch.uint8), offset=size - 1).result()
     target = aliased_tensor(size, torch.uint8)
