@@ -148,3 +148,21 @@ def test_a_callback_that_exits_does_not_stop_the_queue(held, path, caplog):
     held.release()
     assert later.result(timeout=60) == 8
     assert "SystemExit(3)" in caplog.text
+
+
+def test_a_backlog_finishes_open_files_before_it_opens_more(path, calls):
+    engine, released = opdock.io.Engine(threads=2, block_size=4096), threading.Event()
+    counts, already = [], len(os.listdir("/proc/self/fd"))
+
+    def count_once_all_are_queued(call):
+        released.wait()
+        counts.append(len(os.listdir("/proc/self/fd")))
+
+    calls.before = count_once_all_are_queued
+    try:
+        for index in range(100):
+            engine.write(path, torch.ones(2048), offset=index * 8192)
+    finally:
+        released.set()
+    engine.wait()
+    assert max(counts) < already + 20
