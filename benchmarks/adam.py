@@ -115,7 +115,8 @@ def step() -> None:
     os.environ["PATH"] += os.pathsep + os.path.dirname(sys.executable)
     from deepspeed.ops.adam import DeepSpeedCPUAdam
 
-    from opdock.testing._cases import cases, parameters
+    from opdock.testing._cases import cases
+    from opdock.testing._cases._values import parameters
     from opdock.testing._timing import race
 
     cpu, large = torch.device("cpu"), 64 << 20
@@ -149,6 +150,7 @@ def main() -> None:
     if unknown := set(sys.argv[1:]) - set(parts):
         sys.exit(f"unknown part {unknown.pop()!r}; choose from {', '.join(parts)}")
     os.environ["OPDOCK_REQUIRE_NATIVE"] = "1"
+    os.environ["CCACHE_DISABLE"] = "1"  # torch's builder uses ccache unasked, so nothing is cold
     for name in sys.argv[1:] or parts:
         parts[name]()
 

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
         Unavailable,
         hookimpl,
     )
+    from opdock.ops._user import Op
     from opdock.registry import Backend, backends, register_backend
 
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "Capability",
     "Detection",
     "Device",
+    "Op",
     "OpdockError",
     "Recipe",
     "Sources",
@@ -62,13 +64,14 @@ __all__ = [
 _SUBMODULES = ("flops", "gpu", "host", "io", "ops", "optim", "remote")
 # Lightest first, so that a plugin which needs only the contract imports nothing else.
 _HOMES = ("errors", "hookspecs", "registry", "accelerator")
+_HEAVY = {"Op": "ops._user"}
 
 
 def _import_public(name: str) -> object:
     if name in _SUBMODULES:
         return importlib.import_module(f"opdock.{name}")
     if name in __all__:
-        for home in _HOMES:
+        for home in [_HEAVY[name]] if name in _HEAVY else _HOMES:
             members = vars(importlib.import_module(f"opdock.{home}"))
             if name in members:
                 return globals().setdefault(name, members[name])

@@ -3,11 +3,14 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 
 import pytest
 
+import opdock
 from opdock_cpu._levels import LEVELS
-from support.programs import Site
+from support.programs import ROOT, Site, script
+from support.tools import lacking, program
 
 LOOK = """
 from opdock import build, registry
@@ -107,3 +110,45 @@ def test_anothers_manifest_is_never_overwritten(site, tmp_path):
 )
 def test_a_wrong_request_says_what_would_work(site, words, message):
     assert message in site.opdock("build", *words, status=1).stderr
+
+
+@pytest.mark.slow
+def test_it_runs_under_another_torch(site, bundle):
+    other = ROOT / ".venv-cpu/bin/python"
+    if not other.exists():
+        lacking("the environment of `make test-cpu-torch`")
+    code = "import opdock, torch; print(torch.__version__, opdock.ops.load('grad_norm').origin, "
+    code += "opdock.ops.grad_norm([torch.ones(9)]).item())"
+    variables = site.environment(OPDOCK_PREBUILT_PATH=bundle, PATH="")
+    version, *result = subprocess.check_output(
+        [other, "-c", code], env=variables, text=True
+    ).split()
+    assert result == ["prebuilt", "3.0"]
+    assert version != opdock.host.torch_build().version
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="emulates an older x86-64")
+def test_it_runs_on_a_processor_without_avx2(site, bundle, tmp_path):
+    # The probe's interpreter must be emulated too.
+    python = script(
+        tmp_path / "python", f'exec {program("qemu-x86_64")} -cpu Nehalem {sys.executable} "$@"'
+    )
+    code = (
+        f"import sys; sys.executable = {str(python)!r}"
+        + LOOK
+        + """
+import array, ctypes, struct
+values = array.array("f", [2] * 5000)
+columns = [array.array("Q", [each]) for each in (len(values), 0, values.buffer_info()[0], 0)]
+kernel = ctypes.CDLL(str(found.path)).opdock_grad_norm
+kernel.restype = ctypes.c_double
+table = struct.pack("qPPPP", 1, *(each.buffer_info()[0] for each in columns))
+print(device.arch, kernel(struct.pack("Pq", 0, 1), table))
+"""
+    )
+    variables = site.environment(OPDOCK_PREBUILT_PATH=bundle, PATH="")
+    assert (
+        subprocess.check_output([python, "-c", code], env=variables)
+        == b"prebuilt\nx86_64 20000.0\n"
+    )

@@ -2,16 +2,19 @@ import errno
 import fcntl
 import os
 import shutil
+import subprocess
 import sys
+import textwrap
 
 import pytest
 
 import opdock
 from opdock import build
 from opdock.build import _ninja, _turns
+from support import building
 from support.building import obtain, value_of, write_kernel
 from support.programs import script
-from support.tools import program
+from support.tools import lacking, program
 
 
 @pytest.fixture(autouse=True)
@@ -199,3 +202,37 @@ def test_a_long_build_shows_progress_on_a_terminal_only(source, tmp_path, monkey
         assert shown.endswith(b"\r\x1b[Kend")
     else:
         assert shown == b"end"
+
+
+@pytest.mark.slow
+def test_a_full_disk_costs_only_the_keeping_and_a_read_only_cache_still_loads(source, cache):
+    """In a mount namespace of the test's own."""
+    namespace = [program("unshare"), "--map-root-user", "--mount"]
+    if subprocess.run([*namespace, "true"], capture_output=True).returncode:
+        lacking("mount namespaces")
+    cache.mkdir(exist_ok=True)
+    steps = """
+        set -e
+        mount -t tmpfs -o size=1m none "$1"
+        head -c 1010k /dev/zero >"$1/ballast"; "$2" -c "$3"
+        rm "$1/ballast"; "$2" -c "$3"
+        mount -o remount,ro "$1"; "$2" -c "$3"
+        echo '#define VALUE 2' >"$4"; "$2" -c "$3"
+    """
+    arguments = [
+        cache,
+        sys.executable,
+        textwrap.dedent(building.program(source)),
+        source.with_name("value.h"),
+    ]
+    done = subprocess.run(
+        [*namespace, "sh", "-c", steps, "sh", *arguments], capture_output=True, text=True
+    )
+    assert done.stdout.splitlines() == ["built 1", "built 1", "cached 1", "built 2"], done.stderr
+
+
+def test_with_no_home_it_builds_in_a_private_folder(source, monkeypatch):
+    for name in ("OPDOCK_CACHE_DIR", "XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", lambda uid: {}[uid])  # a container's made-up user
+    assert (build.cache_folder(), value_of(obtain(source))) == (None, 1)

@@ -1,6 +1,7 @@
 import os
 import signal
 
+from soak.kills import soak
 from support.building import program, write_kernel
 from support.programs import finish, script, wait_for
 
@@ -44,3 +45,23 @@ def test_a_killed_build_does_not_hang_the_next(site, tmp_path):
         assert site.run(code, CXX=compiler).stdout == "built 1\n"
     finally:
         os.kill(orphan, signal.SIGKILL)
+
+
+def test_kills_at_random_points_cause_no_hang_and_no_bad_load(tmp_path):
+    assert sum(soak(tmp_path, kills=6).values()) == 6
+
+
+def test_clearing_the_cache_again_and_again_breaks_no_build(site, tmp_path):
+    cleaner = site.start(f"""
+        import contextlib, io, os, opdock.cli
+        while not os.path.exists({str(tmp_path / "stop")!r}):
+            with contextlib.redirect_stdout(io.StringIO()):
+                assert opdock.cli.main(["cache", "clear"]) == 0
+    """)
+    try:
+        for value in range(3):
+            build = program(write_kernel(tmp_path, value)).replace("value_of(artifact)", "''")
+            assert site.run(build).stdout.split() == ["built"]
+    finally:
+        (tmp_path / "stop").touch()
+        finish(cleaner)

@@ -8,8 +8,10 @@ import torch
 
 import opdock
 from opdock import build, gpu, registry
-from opdock.ops import _adam, _host
+from opdock.ops import _host
+from opdock.ops._builtin import adam
 from support import emulated
+from support.stand_ins import SCAFFOLD
 from support.training import DTYPES, adamw, parameters, train
 
 IDLE = {"cuda": -1, "rocm": 0}[emulated.VENDOR]
@@ -82,8 +84,25 @@ def test_results_are_the_cpu_kernels_bit_for_bit(monkeypatch, dtype):
         artifact = build.Request(
             cpu, "adam", cpu.kernels["adam"], cpu.detection.devices[0]
         ).obtain()
-    kernel = _adam.OP.bind(_host.HostLibrary(artifact.path))
+    kernel = adam.OP.bind(_host.HostLibrary(artifact.path))
     monkeypatch.setattr(opdock.ops.load("adam"), "kernel", kernel)
     before = emulated.launches.value
     assert all(map(torch.equal, on_gpu, trained()))
     assert emulated.launches.value == before
+
+
+def test_a_users_op_takes_the_same_path():
+    def native(launch, x, y):
+        out = torch.empty_like(x)
+        launch("NAME_kernel", x, y, out, 3.0, size=len(x))
+        return out
+
+    op = opdock.Op(
+        "tests::axpy(Tensor x, Tensor y) -> Tensor",
+        reference=lambda x, y: pytest.fail("the reference ran"),
+        native=native,
+        sources={"cpu": opdock.Sources(files=[SCAFFOLD])},
+    )
+    x, before = torch.arange(20_001.0), emulated.launches.value
+    assert torch.equal(op(x, x), 4 * x)
+    assert emulated.launches.value == before + 1

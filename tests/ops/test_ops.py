@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import opdock
-from opdock.ops import _grad_norm
+from opdock.ops._builtin import grad_norm as _grad_norm
 from support.training import DTYPES, adamw, randn
 
 

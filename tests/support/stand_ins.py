@@ -11,6 +11,7 @@ from support.tools import lacking
 
 PACKAGES = Path(sysconfig.get_path("purelib"))
 SOURCES = ROOT / "tests/gpu/stand_ins"
+SCAFFOLD = ROOT / "core/opdock/cli/templates/op/NAME/kernel.cpp.in"
 LIBRARIES = {"cuda": "libcuda.so.1", "rocm": "libamdhip64.so"}
 TORCH_BUILDS = {"cuda": "cuda = '13.0'", "rocm": "hip = '6.3.42134'", "cpu": ""}
 
@@ -57,7 +58,7 @@ class StandIns:
         command += ['-DOPDOCK_DEVICE_HEADER="emulated_device.h"', "-D__HIP_PLATFORM_AMD__"]
         command += [f"-I{each}" for each in (header, kernels, ROOT / "csrc/include", SOURCES)]
         command += [SOURCES / f"{vendor}.cpp", SOURCES / "emulator.cpp"]
-        command += ["-x", "c++", *sorted(kernels.glob("*.cu")), "-o", library, "-ldl"]
+        command += ["-x", "c++", *sorted(kernels.glob("*.cu")), SCAFFOLD, "-o", library, "-ldl"]
         subprocess.run(command, check=True)
         return library
 

@@ -59,7 +59,8 @@ class Request:
         return _cached(jobs) or self._build(jobs)
 
     def _prebuilt(self) -> Artifact | None:
-        if self._device is None or not os.environ.get("OPDOCK_PREBUILT_PATH"):
+        has_bundles = os.environ.get("OPDOCK_PREBUILT_PATH") or registry.entries("opdock.bundles")
+        if self._device is None or not has_bundles:
             return None
         from opdock.build import _bundle
 

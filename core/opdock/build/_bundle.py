@@ -4,6 +4,7 @@
 Files lie beside it and are named for their digests, so a bundle can be moved or merged.
 """
 
+import importlib.util
 import json
 import os
 import re
@@ -11,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from opdock import registry
 from opdock._log import warn_once
 from opdock._text import listing
 from opdock.build import _cache
@@ -90,7 +92,8 @@ def find(backend: str, op: str, content: str, device: Device) -> tuple[Path, Ite
                 return folder / item.file, item
             misses.append(f"{item.target} in {folder}: {flaw}")
     if misses:
-        command = f"opdock build {op} --backend {backend} --arch {device.arch} --out DIR"
+        name = op.rpartition(":")[2]
+        command = f"opdock build {name} --backend {backend} --arch {device.arch} --out DIR"
         summary = f"no prebuilt {op} fits, so it is passed over."
         warn_once(str(BuildError(summary, found="\n".join(misses), fix=command)))
     return None
@@ -102,9 +105,18 @@ def _flaw(folder: Path, item: Item, content: str) -> str | None:
     return None if _cache.is_whole(folder / item.file) else "its file is missing or damaged"
 
 
+def _folders() -> Iterator[Path]:
+    for named in filter(None, os.environ.get("OPDOCK_PREBUILT_PATH", "").split(os.pathsep)):
+        yield Path(os.path.abspath(os.path.expanduser(named)))
+    for entry in registry.entries("opdock.bundles"):
+        package, *inside = entry.target.split(".")  # found, and not imported
+        spec = importlib.util.find_spec(package) if package.isidentifier() else None
+        for folder in (spec and spec.submodule_search_locations) or ():
+            yield Path(folder, *inside)
+
+
 def _bundles() -> Iterator[tuple[Path, list[Item]]]:
-    for entry in filter(None, os.environ.get("OPDOCK_PREBUILT_PATH", "").split(os.pathsep)):
-        folder = Path(os.path.abspath(os.path.expanduser(entry)))
+    for folder in _folders():
         try:
             yield folder, read_manifest(folder)
         except BuildError as error:

@@ -5,6 +5,7 @@ only those scripts' numbers and the plain names of outputs.
 """
 
 import contextlib
+import errno
 import os
 import re
 import select
@@ -22,6 +23,7 @@ from opdock.hookspecs import Recipe
 
 _MEMORY_FOR_A_JOB = 2 << 30
 _LINES_SHOWN = 12
+_NEARLY_FULL = 1 << 20
 
 
 def job_count() -> int:
@@ -97,6 +99,8 @@ def _steps_done(work: Path) -> int:
 
 
 def _failure(title: str, recipe: Recipe, work: Path, log: Path, ninja_said: str) -> BuildError:
+    if shutil.disk_usage(work).free < _NEARLY_FULL:  # then even the log may be cut short
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), os.fspath(work))
     found = f"{recipe.toolchain} wrote no {recipe.steps[-1].output} ({ninja_said})"
     for n, step in enumerate(recipe.steps):
         if (work / f".{n}.status").exists():

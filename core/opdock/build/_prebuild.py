@@ -1,7 +1,7 @@
 """Builds ahead of time, for targets that this machine need not have."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,13 +13,21 @@ from opdock.build._ninja import job_count
 from opdock.errors import BuildError
 from opdock.hookspecs import Sources, Unavailable
 
+#: A package's op: its qualified name, and its sources by backend.
+Published = tuple[str, Mapping[str, Sources]]
 
-def plan(backend_name: str, ops: Sequence[str], targets: str | None) -> list[Request]:
+
+def plan(
+    backend_name: str, ops: Sequence[str], targets: str | None, published: Mapping[str, Published]
+) -> list[Request]:
     """Check names and targets before anything is built. No `ops` means all that it has."""
     # A stub or faulty driver makes a backend broken, and is no obstacle to compiling.
     backend = registry.backend(backend_name)
     kernels = registry.ask(backend.name, "opdock_kernels") or {}
-    sources = {name: each for name, each in kernels.items() if isinstance(each, Sources)}
+    sources = {
+        name: (op, by[backend.name]) for name, (op, by) in published.items() if backend.name in by
+    }
+    sources |= {name: (name, each) for name, each in kernels.items() if isinstance(each, Sources)}
     if unknown := [op for op in ops if op not in sources]:
         raise BuildError(
             f"{backend.name} has no sources for {listing(map(repr, unknown))}.",
@@ -39,7 +47,7 @@ def plan(backend_name: str, ops: Sequence[str], targets: str | None) -> list[Req
     if not chosen:
         raise BuildError(f"{backend.name} has no default target.", fix="name one with --arch")
     names = dict.fromkeys(ops or sources)
-    return [Request(backend, op, sources[op], target) for op in names for target in chosen]
+    return [Request(backend, *sources[op], target) for op in names for target in chosen]
 
 
 def build_all(requests: Sequence[Request]) -> Iterator[tuple[Request, Artifact]]:

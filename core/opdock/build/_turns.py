@@ -17,27 +17,34 @@ PATIENCE = 600.0
 
 
 @contextlib.contextmanager
-def take_turn(lock: Path, progress: Progress) -> Iterator[None]:
+def try_turn(lock: Path) -> Iterator[bool]:
+    """Gives False if another process holds the lock, and True also where there are no locks."""
     try:
         import fcntl
     except ImportError:
-        yield
+        yield True
         return
     descriptor = os.open(lock, os.O_RDONLY if lock.is_dir() else os.O_RDWR | os.O_CREAT, 0o666)
     try:
-        give_up = time.monotonic() + PATIENCE
-        while time.monotonic() < give_up:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                progress.show("waiting for another process to build")
-                time.sleep(0.02)
-                continue
-            except OSError:  # this file system has no locks
-                pass
-            break
-        yield
+        is_ours = True
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            is_ours = not isinstance(error, BlockingIOError)
+        yield is_ours
     finally:
         with contextlib.suppress(OSError):
             fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough if a fork shares it
         os.close(descriptor)
+
+
+@contextlib.contextmanager
+def take_turn(lock: Path, progress: Progress) -> Iterator[None]:
+    give_up = time.monotonic() + PATIENCE
+    while True:
+        with try_turn(lock) as is_ours:
+            if is_ours or time.monotonic() > give_up:
+                yield
+                return
+        progress.show("waiting for another process to build")
+        time.sleep(0.02)

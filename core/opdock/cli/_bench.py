@@ -11,7 +11,7 @@ import opdock
 from opdock._text import listing
 from opdock.cli._table import table
 from opdock.errors import OpdockError
-from opdock.ops._op import BUILT_IN
+from opdock.ops._op import op_names
 from opdock.testing._cases import Case, cases, serving
 from opdock.testing._timing import race
 
@@ -20,7 +20,7 @@ _BYTES_FOR_AN_ELEMENT = 128  # two optimizers and a copy, with room to spare
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("ops", nargs="*", metavar="OP", help=f"default: {listing(BUILT_IN)}")
+    parser.add_argument("ops", nargs="*", metavar="OP", help="default: all")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--backend", help="default: the current accelerator")
     parser.add_argument("--elements", type=_positive, help="size of the large tensor")
@@ -34,12 +34,14 @@ def _positive(text: str) -> int:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if unknown := [name for name in arguments.ops if name not in BUILT_IN]:
-        raise OpdockError(f"there is no op {unknown[0]!r}.", fix=f"choose from {listing(BUILT_IN)}")
+    if unknown := [name for name in arguments.ops if name not in op_names()]:
+        raise OpdockError(
+            f"there is no op {unknown[0]!r}.", fix=f"choose from {listing(op_names())}"
+        )
     accelerator = opdock.get_accelerator(arguments.backend)
     room = accelerator.available_memory() // _BYTES_FOR_AN_ELEMENT
     elements = arguments.elements or min(_LARGEST, room or _LARGEST)
-    results = list(_results(accelerator, arguments.ops or BUILT_IN, elements, arguments.rounds))
+    results = list(_results(accelerator, arguments.ops or op_names(), elements, arguments.rounds))
     device = accelerator.devices[accelerator.current_device()].name
     setting = {"device": device, "torch": torch.__version__, "threads": torch.get_num_threads()}
     if arguments.json:
@@ -60,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
     ]
     print(*table([[f"{name}: {value}" for name, value in setting.items()]]), "", sep="\n")
     print(*table(rows, right=(3, 4, 5, 6)), sep="\n")
-    print(f"\nAll results match float64 torch. Times are medians of {arguments.rounds} rounds.")
+    print(f"\nAll results were checked first. Times are medians of {arguments.rounds} rounds.")
     return 0
 
 

@@ -1,10 +1,11 @@
-"""`opdock check`: run every op on every device of a backend, against float64 torch."""
+"""`opdock check`: run every op on every device of a backend, against plain torch."""
 
 import argparse
 
 import opdock
+from opdock._text import printable
 from opdock.errors import OpdockError
-from opdock.ops._op import BUILT_IN
+from opdock.ops._op import declaration, op_names
 from opdock.testing._cases import cases, serving
 
 
@@ -15,11 +16,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     accelerator = opdock.get_accelerator(arguments.backend)
     for device in map(accelerator.torch_device, accelerator.devices):
-        for name in BUILT_IN:
+        for name in op_names():
             op = serving(accelerator, name, device)
-            if name in accelerator.backend.kernels and not op.native:
+            has_kernel = (
+                op.name in accelerator.backend.kernels
+                or accelerator.name in declaration(name).sources
+            )
+            if has_kernel and not op.native:
                 raise OpdockError(f"{name} has a kernel that cannot be loaded.", found=op.reason)
-            for case in cases(name, device, 1):
-                case.check()
-            print(f"{name} on {device} ({op.origin}): matches float64 torch")
+            checks = [case.check() for case in cases(name, device, 1)]
+            verdict = f"{len(checks)} cases are right" if checks else "it has no examples to check"
+            print(printable(f"{name} on {device} ({op.origin}): {verdict}"))
     return 0

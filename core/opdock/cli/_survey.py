@@ -7,6 +7,7 @@ from typing import Any
 
 import opdock
 from opdock import _settings, build, host, registry
+from opdock.cli._published import published_sources
 from opdock.errors import BackendUnavailableError, OpdockError
 from opdock.hookspecs import Device, Sources
 
@@ -25,7 +26,8 @@ def survey() -> dict[str, Any]:
     chosen, trace = None, []
     try:
         first_look = registry.backends()
-        answers = {backend.name: _ask_more(backend) for backend in first_look}
+        published = published_sources(problems)
+        answers = {backend.name: _ask_more(backend, published) for backend in first_look}
         backends = registry.backends()  # a later hook may have shown one to be broken
         described = [_describe(backend) | answers[backend.name] for backend in backends]
         for before, after in zip(first_look, backends, strict=True):
@@ -88,7 +90,9 @@ def _describe(backend: registry.Backend) -> dict[str, Any]:
     }
 
 
-def _ask_more(backend: registry.Backend) -> dict[str, Any]:
+def _ask_more(
+    backend: registry.Backend, published: dict[str, dict[str, Sources]]
+) -> dict[str, Any]:
     answers: dict[str, Any] = {"toolchains": [], "libraries": {}, "ops": []}
     if backend.state not in ("ready", "unavailable"):
         return answers
@@ -99,9 +103,10 @@ def _ask_more(backend: registry.Backend) -> dict[str, Any]:
         if backend.detection:
             answers["libraries"] = registry.ask(backend.name, "opdock_libraries") or {}
             targets = {device.arch: device for device in backend.detection.devices}
+            theirs = {op: by[backend.name] for op, by in published.items() if backend.name in by}
             answers["ops"] = [
                 {"name": name, "target": target, **_op_status(backend, name, sources, device)}
-                for name, sources in backend.kernels.items()
+                for name, sources in {**theirs, **backend.kernels}.items()
                 for target, device in targets.items()
             ]
             if toolchains and all(each.rejected for each in toolchains):

@@ -21,4 +21,5 @@ def table(rows: Sequence[Sequence[str]], indent: int = 0, right: Sequence[int] =
 
 
 def size(count: int) -> str:
-    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+    power = sum(count >= 1024**n for n in (2, 3))
+    return f"{count / 1024 ** (power + 1):.1f} {'KMG'[power]}iB"

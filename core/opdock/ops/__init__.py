@@ -1,8 +1,10 @@
 """Ops that run a native kernel for their tensors' device, and a torch reference otherwise."""
 
-from opdock.ops._adam import AdamOptions, adam
-from opdock.ops._grad_norm import grad_norm
+from opdock.ops._blocks import *  # noqa: F403
+from opdock.ops._builtin.adam import AdamOptions, adam
+from opdock.ops._builtin.grad_norm import grad_norm
 from opdock.ops._loading import LoadedOp, load
+from opdock.ops._packing import *  # noqa: F403
 from opdock.ops._table import Row, StepOptions, TensorTable
 
 __all__ = [

@@ -78,6 +78,12 @@ class DeviceLibrary:
 
         return run
 
+    def launch(
+        self, name: str, device: torch.device, size: int, blocks: int | None, packed: bytes
+    ) -> None:
+        blocks = blocks or min(-(-size // THREADS), self._most_blocks)
+        self._module.launch(device.index or 0, [(name, blocks, packed)])
+
     def _parts(
         self, table: TensorTable, addresses: Sequence["array[int]"], slots: int
     ) -> Iterator[_Part]:

@@ -6,6 +6,7 @@ import os
 import struct
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -46,16 +47,27 @@ class HostLibrary:
         function = self._table_function(name, ctypes.c_double)
         return lambda table: torch.scalar_tensor(function(table), dtype=torch.float64, device="cpu")
 
-    def _table_function(self, name: str, result: type | None) -> Callable[..., float]:
+    def launch(self, name: str, device: object, size: int, blocks: object, packed: bytes) -> None:
+        """A user's kernel. What it does for each item is unknown, so it never holds the GIL."""
+        self._functions(name, None)[1](_threads(), packed)
+
+    def _functions(self, name: str, result: type | None) -> tuple[Any, Any]:
         try:
-            holding, releasing = self._holding_gil[name], self._releasing_gil[name]
+            holding, releasing = (
+                getattr(self._holding_gil, name),
+                getattr(self._releasing_gil, name),
+            )
         except AttributeError as error:
             raise BuildError(
                 "a built kernel cannot be used.",
                 found=f"{self._path} does not export {name}",
-                fix="mark the function with OPDOCK_EXPORT",
+                fix="check its name, and mark the function with OPDOCK_EXPORT",
             ) from error
         holding.restype = releasing.restype = result
+        return holding, releasing
+
+    def _table_function(self, name: str, result: type | None) -> Callable[..., float]:
+        holding, releasing = self._functions(name, result)
 
         def call(table: TensorTable, *arguments: bytes) -> float:
             arrays = (table.ends, table.kinds, table.grad_addresses, table.written_addresses)

@@ -1,5 +1,7 @@
 """Finds an op's kernel: the plugin's callable, a cached or new build, or else the reference."""
 
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -8,9 +10,9 @@ from opdock import _settings, build, registry
 from opdock._locks import ForkSafeLock
 from opdock._log import warn_once
 from opdock.errors import BuildError, OpdockError
-from opdock.hookspecs import Device
+from opdock.hookspecs import Device, Sources
 from opdock.ops._host import HostLibrary
-from opdock.ops._op import Kernel, Op, declaration, is_traced
+from opdock.ops._op import Declaration, Kernel, declaration, declared, is_traced
 
 Origin = Literal["prebuilt", "cached", "built", "plugin", "reference"]
 
@@ -19,7 +21,7 @@ class LoadedOp:
     """An op, ready for one kind of device. Call it as you would `opdock.ops.NAME`."""
 
     def __init__(
-        self, op: Op, kernel: Kernel, origin: Origin, device_type: str, reason: str = ""
+        self, op: Declaration, kernel: Kernel, origin: Origin, device_type: str, reason: str = ""
     ) -> None:
         self._op = op
         self.name = op.name
@@ -50,15 +52,15 @@ class LoadedOp:
 
 
 _lock = ForkSafeLock()
-_by_target: dict[tuple[str, str, str, int], LoadedOp] = {}
-_by_device: dict[tuple[str, torch.device, int], LoadedOp] = {}
+_by_target: dict[tuple[str, int, str, str, int], LoadedOp] = {}
+_by_device: dict[tuple[str, int, torch.device, int], LoadedOp] = {}
 
 
 def load(name: str, device: torch.device | str = "cpu") -> LoadedOp:
     """Load the op that runs for tensors on `device`. Only that device's backend is probed."""
     if not isinstance(device, torch.device):
         device = torch.device(device)
-    key = name, device, registry.revision()
+    key = name, id(declared.get(name)), device, registry.revision()  # an op can be declared anew
     if key not in _by_device:
         _by_device[key] = _load_for_tensors(name, device)
     return _by_device[key]
@@ -80,7 +82,7 @@ def load_op(name: str, backend: registry.Backend, device: Device) -> LoadedOp:
     op = declaration(name)
     assert backend.detection is not None
     device_type = backend.detection.device_type
-    key = name, backend.name, device.arch, registry.revision()
+    key = op.name, id(op), backend.name, device.arch, registry.revision()
     with _lock():
         if key not in _by_target:
             try:
@@ -90,26 +92,38 @@ def load_op(name: str, backend: registry.Backend, device: Device) -> LoadedOp:
         return _by_target[key]
 
 
-def _native(op: Op, backend: registry.Backend, device: Device) -> tuple[Kernel, Origin]:
+def _native(op: Declaration, backend: registry.Backend, device: Device) -> tuple[Kernel, Origin]:
     assert backend.detection is not None
     if backend.name == "generic":
         raise _no_plugin(backend.detection.device_type)
-    if op.name not in backend.kernels:
+    kernels = {op.name: op.sources[backend.name]} if backend.name in op.sources else {}
+    offered: Mapping[str, Sources | None] = {**kernels, **backend.kernels}
+    if op.name not in offered:
         raise BuildError(
             f"the {backend.name} backend has no kernel for it.",
-            fix=f"see whether a newer version than {backend.provider} has one",
+            fix=f"give the op sources for {backend.name}, or upgrade the package that has it",
         )
-    sources = backend.kernels[op.name]
+    sources = offered[op.name]
     if sources is None:
         return registry.ask(backend.name, "opdock_kernels", isolated=False)[op.name], "plugin"
-    artifact = build.Request(backend, op.name, sources, device).obtain()
+    request = build.Request(backend, op.name, sources, device)
+    while True:
+        artifact = request.obtain()
+        try:
+            return op.bind(_open(op.name, backend, device, artifact.path)), artifact.origin
+        except (BuildError, FileNotFoundError):
+            if artifact.path.exists():  # else the cache was pruned just now
+                raise
+
+
+def _open(name: str, backend: registry.Backend, device: Device, path: Path) -> object:
     driver = registry.ask(backend.name, "opdock_gpu_driver", isolated=False)
     if driver is None:
-        return op.bind(HostLibrary(artifact.path)), artifact.origin
+        return HostLibrary(path)
     from opdock.gpu import Module
     from opdock.ops._device import DeviceLibrary
 
-    return op.bind(DeviceLibrary(Module(op.name, driver, artifact.path), device)), artifact.origin
+    return DeviceLibrary(Module(name, driver, path), device)
 
 
 def _no_plugin(device_type: str) -> OpdockError:
@@ -121,7 +135,7 @@ def _no_plugin(device_type: str) -> OpdockError:
     )
 
 
-def _fall_back(op: Op, device_type: str, cause: OpdockError) -> LoadedOp:
+def _fall_back(op: Declaration, device_type: str, cause: OpdockError) -> LoadedOp:
     note_fallback(op.name, cause)
     return LoadedOp(op, op.reference, "reference", device_type, str(cause))
 

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from opdock.ops._adam import OP, AdamOptions, adam_options
+from opdock.ops._builtin.adam import OP, AdamOptions, adam_options
 from opdock.optim._optimizer import MultiTensorOptimizer
 
 

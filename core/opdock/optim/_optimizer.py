@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from opdock.ops import _grad_norm, _step
+from opdock.ops import _step
 from opdock.ops._batch import Batch
+from opdock.ops._builtin import grad_norm
 from opdock.ops._library import dispatcher
-from opdock.ops._op import Op
+from opdock.ops._op import Declaration
 from opdock.ops._table import StepOptions
 from opdock.optim import _checkpoint
 from opdock.optim._group import EXTRAS, GroupWork
@@ -24,7 +25,7 @@ _STATE_DTYPES = (None, torch.float32, torch.bfloat16, torch.float16, torch.float
 
 
 class MultiTensorOptimizer(Optimizer):
-    _op: ClassVar[Op]
+    _op: ClassVar[Declaration]
 
     #: The norm before clipping at the last step, or None if no group has a `max_grad_norm`.
     grad_norm: Tensor | None = None
@@ -38,9 +39,8 @@ class MultiTensorOptimizer(Optimizer):
 
     def _reset(self) -> None:
         self._work: list[GroupWork] = []
-        self._lock = (
-            threading.RLock()
-        )  # a kernel runs without the GIL, on tensors that a step holds
+        # A kernel runs without the GIL, on tensors that a step holds.
+        self._lock = threading.RLock()
 
     def _tell_grad_scaler(self) -> None:
         """With this flag, GradScaler leaves unscaling and skipping to `step`, and never waits.
@@ -113,7 +113,7 @@ class MultiTensorOptimizer(Optimizer):
         kernel_for, norm_kernel_for = dispatcher(self._op.name), dispatcher("grad_norm")
         if torch.is_grad_enabled():
             kernel_for = lambda device: self._op.reference  # noqa: E731
-            norm_kernel_for = lambda device: _grad_norm.OP.reference  # noqa: E731
+            norm_kernel_for = lambda device: grad_norm.OP.reference  # noqa: E731
 
         batches: list[Batch] = []
         first_place = 0
@@ -147,8 +147,8 @@ class MultiTensorOptimizer(Optimizer):
 
 
 def _norm(batches: Sequence[Batch], kernel_for: Callable[[torch.device], Any]) -> Tensor:
-    reference = _grad_norm.OP.reference
-    return _grad_norm.root_of_sum(
+    reference = grad_norm.OP.reference
+    return grad_norm.root_of_sum(
         [square for batch in batches for square in batch.read(kernel_for, reference)]
     )
 

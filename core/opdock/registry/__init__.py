@@ -2,27 +2,32 @@
 
 from opdock.registry._backend import Backend
 from opdock.registry._choice import Choice, choose
-from opdock.registry._discovery import find_entries
+from opdock.registry._discovery import Entry, find_entries
 from opdock.registry._registry import (
     Registration,
     ask,
     backend,
     backend_for,
     backends,
+    entries,
     register_backend,
     revision,
     usable_backend,
 )
+from opdock.registry._rules import checked_sources
 
 __all__ = [
     "Backend",
     "Choice",
+    "Entry",
     "Registration",
     "ask",
     "backend",
     "backend_for",
     "backends",
+    "checked_sources",
     "choose",
+    "entries",
     "find_entries",
     "register_backend",
     "revision",

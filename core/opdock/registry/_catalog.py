@@ -11,6 +11,7 @@ from opdock.registry._slot import Slot
 
 GROUP = "opdock"
 _TORCH_DEVICE_GROUP = "torch.backends"
+_OTHER_GROUPS = ("opdock.ops", "opdock.bundles")  # read in the same pass
 NAME_RULE = "a backend's name is letters, digits, '_' and '-', and is not 'generic'"
 
 
@@ -22,7 +23,7 @@ class Catalog:
     """The installed plugins. Of two with one name, `opdock-NAME` wins, else the first by name."""
 
     def __init__(self) -> None:
-        entries = find_entries(GROUP, _TORCH_DEVICE_GROUP)
+        entries = self.entries = find_entries(GROUP, _TORCH_DEVICE_GROUP, *_OTHER_GROUPS)
         self.has_out_of_tree_device = any(each.group == _TORCH_DEVICE_GROUP for each in entries)
         self.generic = Slot(
             _generic.NAME,

@@ -14,6 +14,7 @@ from opdock.registry import _generic
 from opdock.registry._backend import Backend
 from opdock.registry._catalog import NAME_RULE, Catalog, is_valid_name
 from opdock.registry._choice import choose
+from opdock.registry._discovery import Entry
 from opdock.registry._isolation import ask_apart
 from opdock.registry._plain import flatten
 from opdock.registry._plugin import Fault, Plugin, conform_result, guarded
@@ -64,6 +65,11 @@ def register_backend(name: str, plugin: object) -> Registration:
 def revision() -> int:
     """Changes whenever a backend is registered or unregistered."""
     return _revision
+
+
+def entries(group: str) -> list[Entry]:
+    """The installed entry points of `opdock.ops` or `opdock.bundles`, by name."""
+    return sorted(entry for entry in _catalog().entries if entry.group == group)
 
 
 def backends() -> list[Backend]:

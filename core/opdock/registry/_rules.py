@@ -2,10 +2,11 @@
 
 import os
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from opdock.hookspecs import Detection, Recipe, Sources
-from opdock.registry._plain import Mismatch
+from opdock.registry._plain import Mismatch, conform
 
 _FILE_NAME = re.compile(r"\w[\w.+-]*", re.ASCII)
 
@@ -25,6 +26,16 @@ def check(result: Any) -> None:
             _require(os.path.isabs(path), f"paths in Sources must be absolute, not {path!r}")
     elif isinstance(result, Recipe):
         _check_recipe(result)
+
+
+def checked_sources(by_backend: object, what: str) -> dict[str, Sources]:
+    """Hold a user's sources to the same rules as a plugin's."""
+    try:
+        sources: dict[str, Sources] = conform(by_backend, Mapping[str, Sources], what)
+        check(sources)
+    except Mismatch as error:
+        raise ValueError(str(error)) from None
+    return sources
 
 
 def _check_detection(detection: Detection) -> None:

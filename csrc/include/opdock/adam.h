@@ -13,7 +13,7 @@ OPDOCK_INLINE double whole_power(double base, u32 exponent) {
 }
 
 struct Adam {
-  // Laid out as opdock.ops._adam packs it.
+  // Laid out as opdock.ops._builtin.adam packs it.
   struct Options {
     double lr, beta1, beta2, eps, weight_decay;
     i32 decoupled, amsgrad;

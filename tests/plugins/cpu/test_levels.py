@@ -11,7 +11,8 @@ import torch
 import opdock
 from opdock import build, registry
 from opdock.build._inputs import INCLUDE_DIR
-from opdock.ops import _adam, _host
+from opdock.ops import _host
+from opdock.ops._builtin import adam
 from opdock_cpu import _kernels, _processor, _toolchain
 from opdock_cpu._levels import LEVELS
 from support.tools import program
@@ -59,7 +60,7 @@ def expected(tmp_path_factory):
 def test_each_level_matches_float64(monkeypatch, level, dtype):
     library = _host.HostLibrary(built("adam", level))  # so a level that cannot run still compiles
     need_processor_with(level)
-    kernel, calls = _adam.OP.bind(library), []
+    kernel, calls = adam.OP.bind(library), []
     monkeypatch.setattr(opdock.ops.load("adam"), "kernel", lambda *a: calls.append(kernel(*a)))
     params = parameters([*range(1, 70), 50_001], dtype)
     optimizer = adamw(params)
@@ -75,7 +76,7 @@ def test_each_level_matches_float64(monkeypatch, level, dtype):
 def test_every_16_bit_value_rounds_as_the_reference_does(level, stochastic, dtype):
     need_processor_with(level)
     results = []
-    for kernel in (_adam.OP.bind(_host.HostLibrary(built("adam", level))), _adam.OP.reference):
+    for kernel in (adam.OP.bind(_host.HostLibrary(built("adam", level))), adam.OP.reference):
         for decay in (0.25, 0.3, -0.7):  # ties, inexact results, and overflow
             p = torch.arange(-(2**15), 2**15).short().view(dtype)
             row = opdock.ops.Row(

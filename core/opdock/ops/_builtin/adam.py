@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opdock.ops import _library, _step
 from opdock.ops._batch import KernelFor
-from opdock.ops._op import Kernel, Op, is_traced
+from opdock.ops._op import Declaration, Kernel, is_traced
 from opdock.ops._table import StepOptions, TensorTable
 
 
@@ -148,4 +148,4 @@ _eager = _library.register(
     fake=lambda *tensors, **options: None,
 )
 
-OP = Op("adam", _call, adam, _reference, _bind)
+OP = Declaration("adam", _call, adam, _reference, _bind)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from opdock.ops import _library, _step
 from opdock.ops._batch import KernelFor
-from opdock.ops._op import Kernel, Op, is_traced
+from opdock.ops._op import Declaration, Kernel, is_traced
 from opdock.ops._table import TensorTable
 
 
@@ -57,4 +57,4 @@ def grad_norm(grads: Sequence[Tensor]) -> Tensor:
 
 _eager = _library.register("grad_norm(Tensor[] grads) -> Tensor", _call, _fake)
 
-OP = Op("grad_norm", _call, grad_norm, _reference, _bind)
+OP = Declaration("grad_norm", _call, grad_norm, _reference, _bind)

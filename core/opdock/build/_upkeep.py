@@ -1,0 +1,86 @@
+"""Lists and removes what opdock wrote to a cache, and nothing else, while others build."""
+
+import contextlib
+import os
+import re
+import shutil
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from opdock.build._cache import LAYOUT
+from opdock.build._turns import try_turn
+
+_OF_A_KEY = re.compile(r"([0-9a-f]{32})(|\.lock|\.log|\.failed|\.\w+\.build)")
+_ARTIFACT = re.compile(r"[0-9a-f]{64}(\.\w+)?")
+# A lock may be local to a node, so a young work folder may be another node's build.
+_WORK_IS_DEAD_AFTER = 3600
+
+
+class Entry(NamedTuple):
+    """All that one build left: its artifact, its lock, and any log or unfinished work."""
+
+    folder: Path  # the op's
+    key: str
+    artifacts: list[Path]
+    leftovers: list[Path]
+    size: int
+    last_used: float  # a load writes nothing, so this is the file system's access time
+
+
+def _children(folder: Path) -> list[Path]:
+    """Never through a link, which could lead out of the cache."""
+    try:
+        return sorted(each for each in folder.iterdir() if not each.is_symlink())
+    except OSError:
+        return []
+
+
+def entries(cache: Path) -> Iterator[Entry]:
+    for folder in (op for plugin in _children(cache / LAYOUT) for op in _children(plugin)):
+        by_key = defaultdict(list)
+        for path in _children(folder):
+            if match := _OF_A_KEY.fullmatch(path.name):
+                by_key[match[1]].append(path)
+        for key, paths in by_key.items():
+            held = _children(folder / key) if folder / key in paths else []
+            artifacts = [each for each in held if _ARTIFACT.fullmatch(each.name)]
+            leftovers = [each for each in paths if each.suffix]
+            files = [*artifacts, *leftovers, *(f for each in leftovers for f in _children(each))]
+            with contextlib.suppress(OSError):  # another process has just removed one
+                size = sum(each.stat().st_size for each in files)
+                times = [max(s.st_atime, s.st_mtime) for s in map(os.stat, artifacts)]
+                last_used = max(times or [each.stat().st_mtime for each in paths])
+                yield Entry(folder, key, artifacts, leftovers, size, last_used)
+
+
+def stale(found: list[Entry], unused_for: float, keep_bytes: int | None) -> list[Entry]:
+    """Those unused for so many seconds, and then the least recently used that do not fit."""
+    chosen, kept, now = [], 0, time.time()
+    for entry in sorted(found, key=lambda each: -each.last_used):
+        kept += entry.size
+        if now - entry.last_used >= unused_for or (keep_bytes is not None and kept > keep_bytes):
+            chosen.append(entry)
+    return chosen
+
+
+def remove(entry: Entry) -> bool:
+    """Return False if a build is using it. Raises OSError if the cache cannot be written."""
+    lock = entry.folder / f"{entry.key}.lock"
+    with contextlib.suppress(FileNotFoundError), try_turn(lock) as is_ours:
+        work = [each for each in entry.leftovers if each.suffix == ".build" and each.exists()]
+        if not is_ours or any(
+            time.time() - each.stat().st_mtime < _WORK_IS_DEAD_AFTER for each in work
+        ):
+            return False
+        for path in (*entry.artifacts, *entry.leftovers, lock):
+            if path in work:
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
+    for folder in (entry.folder / entry.key, entry.folder, entry.folder.parent):
+        with contextlib.suppress(OSError):
+            folder.rmdir()  # only if it is empty
+    return True

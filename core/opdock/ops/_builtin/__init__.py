@@ -1,0 +1,1 @@
+"""Each module `NAME.py` declares the op `NAME`, as `OP`."""

@@ -1,0 +1,159 @@
+"""`opdock.Op`: a user's op, with the cache, bundles, fallback and registration that ours have."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from opdock import registry
+from opdock.hookspecs import Sources
+from opdock.ops import _tensors
+from opdock.ops._autograd import differentiate_by
+from opdock.ops._batch import KernelFor
+from opdock.ops._launch import Launcher
+from opdock.ops._loading import load
+from opdock.ops._op import Declaration, Kernel, declared
+
+# Lets a `LoadedOp` go through torch's dispatcher and still run its own kernel.
+_chosen: ContextVar[tuple[str, KernelFor] | None] = ContextVar("opdock_kernel", default=None)
+
+
+class Op:
+    """Declare an op. The result is called like a function, and is `torch.ops.NAMESPACE.NAME` too.
+
+    Args:
+        schema: as for `torch.library`: `"mylib::axpy(Tensor x, Tensor y, float a) -> Tensor"`.
+        reference: the op in plain torch. It is the oracle, the fallback, the source of shapes
+            under `torch.compile`, and what is differentiated.
+        native: `native(launch, *arguments)` allocates the results and calls `launch`. Its tensors
+            are contiguous and on one device. It may return `NotImplemented` for the reference.
+        sources: what to build, by backend name.
+        dtypes: `native` is used only if every tensor has one of these.
+        examples: gives argument tuples for a device, for `opdock check` and `opdock bench`.
+    """
+
+    def __init__(
+        self,
+        schema: str,
+        *,
+        reference: Callable[..., Any],
+        native: Callable[..., Any],
+        sources: Mapping[str, Sources],
+        dtypes: Sequence[torch.dtype] = (torch.float32,),
+        examples: Callable[[torch.device], Iterable[tuple[Any, ...]]] | None = None,
+    ) -> None:
+        self._schema = _parse(schema)
+        self.name: str = self._schema.name
+        if not (callable(reference) and callable(native)):
+            raise TypeError(f"reference and native of {self.name} must be functions")
+        checked = registry.checked_sources(sources, f"the sources of {self.name}")
+        self.reference, self._native, self._dtypes = reference, native, frozenset(dtypes)
+
+        namespace, _, short_name = self.name.partition("::")
+        if old := _libraries.pop(self.name, None):  # a notebook's cell, run again
+            old._destroy()
+        library = _libraries[self.name] = torch.library.Library(namespace, "FRAGMENT")
+        library.define(schema.partition("::")[2])
+        library.impl(short_name, self._run, "CompositeExplicitAutograd")
+        torch.library.register_fake(self.name, self._run_reference, lib=library)
+        if self._schema.returns and not self._schema.is_mutable:
+            differentiate_by(self.name, self._run_reference, library)
+        self._registered = getattr(getattr(torch.ops, namespace), short_name).default
+        self._declaration = declared[self.name] = Declaration(
+            self.name, self._call_with, self._registered, reference, self._bind, checked, examples
+        )
+
+    def __repr__(self) -> str:
+        return f"<Op {self._schema}>"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._registered(*args, **kwargs)
+
+    def _call_with(self, kernel_for: KernelFor, /, *args: Any, **kwargs: Any) -> Any:
+        token = _chosen.set((self.name, kernel_for))
+        try:
+            return self._registered(*args, **kwargs)
+        finally:
+            _chosen.reset(token)
+
+    def _bind(self, library: Any) -> Kernel:
+        def kernel(*arguments: Any) -> Any:
+            return self._native(Launcher(library, _tensors_in(arguments)[0].device), *arguments)
+
+        return kernel
+
+    def _complete(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """Every argument, in the schema's order. The dispatcher leaves out defaults."""
+        rest = self._schema.arguments[len(args) :]
+        return [*args, *(kwargs.get(each.name, each.default_value) for each in rest)]
+
+    def _run_reference(self, *args: Any, **kwargs: Any) -> Any:
+        # Contiguous, as a kernel's are, so that a compiled graph holds for both.
+        return tree_map_only(
+            Tensor, Tensor.contiguous, self.reference(*self._complete(args, kwargs))
+        )
+
+    def _run(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = self._complete(args, kwargs)
+        tensors = _tensors_in(arguments)
+        if len({tensor.device for tensor in tensors}) > 1:
+            devices = ", ".join(sorted({str(tensor.device) for tensor in tensors}))
+            raise ValueError(f"the tensors of {self.name} must be on one device, not on {devices}")
+        changes = [
+            bool(each.alias_info and each.alias_info.is_write) for each in self._schema.arguments
+        ]
+        written = _tensors_in(
+            [each for each, changed in zip(arguments, changes, strict=True) if changed]
+        )
+        if tensors and self._kernel_can_take(tensors, written):
+            name, kernel_for = _chosen.get() or ("", None)
+            device = tensors[0].device
+            kernel = (
+                kernel_for(device)
+                if kernel_for and name == self.name
+                else load(self.name, device).kernel
+            )
+            if kernel is not self.reference:
+                result = kernel(*tree_map_only(Tensor, Tensor.contiguous, arguments))
+                if result is not NotImplemented:
+                    torch.autograd.graph.increment_version(written)
+                    return result
+        return self._run_reference(*arguments)
+
+    def _kernel_can_take(self, tensors: Sequence[Tensor], written: Sequence[Tensor]) -> bool:
+        if not all(t.dtype in self._dtypes and t.layout == torch.strided for t in tensors):
+            return False
+        storages = [tensor.untyped_storage().data_ptr() for tensor in tensors] if written else []
+        return all(map(_tensors.is_plain, tensors)) and all(
+            tensor.is_contiguous() and storages.count(tensor.untyped_storage().data_ptr()) == 1
+            for tensor in written
+        )
+
+
+_libraries: dict[str, torch.library.Library] = {}
+
+
+def _tensors_in(arguments: Sequence[Any]) -> list[Tensor]:
+    return [each for each in tree_leaves(list(arguments)) if isinstance(each, Tensor)]
+
+
+def _parse(schema: str) -> Any:
+    refuse = functools.partial(_bad_schema, schema)
+    try:
+        parsed = torch._C.parse_schema(schema)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise refuse(str(error).strip().partition("\n")[0]) from error
+    if "::" not in parsed.name or parsed.overload_name:
+        raise refuse("it needs a namespace, and no overload name")
+    if any(each.alias_info for each in parsed.returns):
+        raise refuse("a result may not alias an argument; an in-place op returns ()")
+    return parsed
+
+
+def _bad_schema(schema: str, cause: str) -> ValueError:
+    example = "mylib::axpy(Tensor x, Tensor y, float a) -> Tensor"
+    return ValueError(f"{schema!r} is not a schema like {example!r}: {cause}")

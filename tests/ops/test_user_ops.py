@@ -1,0 +1,169 @@
+"""`opdock.Op`, with a kernel whose results differ from its reference's, to show which ran."""
+
+import pytest
+import torch
+
+import opdock
+from support.training import randn
+
+SOURCE = """
+#include <opdock/kernel.h>
+using opdock::i64;
+struct Arguments { const float* x; float* out; double factor; i64 shift; const float* absent; };
+OPDOCK_INLINE void element(const Arguments& a, i64 i) {
+  a.out[i] = a.absent ? 0 : float(a.factor) * a.x[i] + a.shift;
+}
+OPDOCK_FOR_EACH(scale, Arguments, element)
+"""
+MARK = 1000  # what the kernel adds, and the reference does not
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    source = tmp_path_factory.mktemp("op") / "scale.cpp"
+    source.write_text(SOURCE)
+    return {"cpu": opdock.Sources(files=[source])}
+
+
+def native(launch, x, factor, sizes):
+    if factor == 13:
+        return NotImplemented
+    out = torch.empty_like(x)
+    launch("scale", x, out, factor, MARK, None, size=x.numel())
+    return out
+
+
+@pytest.fixture(scope="module")
+def scale(sources):
+    return opdock.Op(
+        "tests::scale(Tensor x, float factor=2.0, *, int[] sizes=[1, 2]) -> Tensor",
+        reference=lambda x, factor, sizes: factor * x,
+        native=native,
+        sources=sources,
+    )
+
+
+@pytest.mark.parametrize(
+    "x",
+    [randn(()), randn(0), randn(100_003), randn((6, 8)).t(), randn(9)[::2], randn(5)._neg_view()],
+    ids=["0-d", "empty", "long", "transposed", "strided", "negated"],
+)
+def test_the_kernel_gets_any_layout_and_the_schemas_types_and_defaults(scale, x):
+    torch.testing.assert_close(scale(x), 2 * x + MARK)
+    loaded = opdock.get_accelerator("cpu").load_op("tests::scale")
+    torch.testing.assert_close(loaded(x, factor=3), 3 * x + MARK)
+
+
+def test_the_reference_takes_what_the_kernel_does_not(scale):
+    x = randn(5)
+    assert torch.equal(scale(x.double()), 2 * x.double())
+    assert torch.equal(scale(x, 13.0), 13 * x)
+    assert torch.equal(opdock.get_accelerator("generic").load_op("tests::scale")(x), 2 * x)
+    assert scale(x.to("meta")).shape == x.shape
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_it_has_the_references_gradient_and_compiles_whole(scale, compiled):
+    def loss(x):
+        return scale(x * x, 3.0).sum() + scale(x).sum()
+
+    x = randn(5).requires_grad_()
+    result = (torch.compile(loss, fullgraph=True, backend="aot_eager") if compiled else loss)(x)
+    assert result > 9 * MARK
+    torch.testing.assert_close(torch.autograd.grad(result, x)[0], 6 * x + 2)
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor")  # opcheck's own access
+def test_it_passes_opcheck(scale):
+    results = torch.library.opcheck(
+        torch.ops.tests.scale.default, (randn((3, 4)).t().requires_grad_(),)
+    )
+    assert set(results.values()) == {"SUCCESS"}
+
+
+def test_lists_options_and_whole_number_results_are_differentiated(sources):
+    op = opdock.Op(
+        "tests::many(Tensor[] xs, Tensor? bias, int[] dims) -> (Tensor, Tensor)",
+        reference=lambda xs, bias, dims: ((xs[0] * xs[1]).sum(dims), xs[0].argmax()),
+        native=lambda *arguments: NotImplemented,
+        sources=sources,
+    )
+    xs = [randn((2, 3), torch.float64, seed).requires_grad_() for seed in (0, 1)]
+    assert torch.autograd.gradcheck(lambda *xs: op(list(xs), None, [0, 1])[0], xs)
+
+
+def copy_into(out, x):
+    out.copy_(x)
+
+
+def test_an_op_may_write_in_place_and_be_declared_again(sources):
+    for factor in (2.0, 3.0):
+        op = opdock.Op(
+            "tests::fill(Tensor(a!) out, Tensor x) -> ()",
+            reference=copy_into,
+            native=lambda launch, out, x, f=factor: launch(
+                "scale", x, out, f, MARK, None, size=len(x)
+            ),
+            sources=sources,
+        )
+        out, x = torch.zeros(4), torch.ones(4)
+        op(out, x)
+        assert (out.tolist(), out._version > 0) == ([factor + MARK] * 4, True)
+    for strided_or_overlapping in (torch.zeros(8)[::2], x):
+        op(strided_or_overlapping, x)
+        assert strided_or_overlapping.tolist() == [1] * 4
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "message"),
+    [
+        (("scale", "text"), {}, "argument 0 of scale must be a tensor"),
+        (("scale", 2**64), {}, "64-bit int"),
+        (("scale", torch.ones(4)[::2]), {}, "plain, contiguous"),
+        (("scale", torch.ones(4, device="meta")), {}, "is on meta"),
+        (("scale",), {"size": -1}, "size from 0"),
+        (("scael",), {}, "scael|GetFunction"),
+    ],
+)
+def test_a_wrong_launch_never_reaches_a_kernel(sources, arguments, options, message):
+    op = opdock.Op(
+        "tests::wrong(Tensor x) -> Tensor",
+        reference=torch.clone,
+        native=lambda launch, x: launch(*arguments, **{"size": 1, **options}),
+        sources=sources,
+    )
+    with pytest.raises((TypeError, ValueError, opdock.OpdockError), match=message):
+        op(torch.ones(1))
+
+
+@pytest.mark.parametrize(
+    ("schema", "files", "message"),
+    [
+        ("plain(Tensor x) -> Tensor", [__file__], "needs a namespace"),
+        ("a::b(Tensor x", [__file__], "is not a schema like"),
+        ("a::b(Tensor(a!) x) -> Tensor(a!)", [__file__], "may not alias"),
+        ("a::b(Tensor x) -> Tensor", ["kernel.cpp"], "must be absolute"),
+        ("a::b(Tensor x) -> Tensor", __file__, "files must be Sequence"),
+    ],
+)
+def test_a_wrong_declaration_is_explained(schema, files, message):
+    with pytest.raises(ValueError, match=message):
+        opdock.Op(schema, reference=abs, native=abs, sources={"cpu": opdock.Sources(files=files)})
+
+
+def test_an_artifact_pruned_between_finding_and_loading_is_built_again(
+    sources, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("OPDOCK_CACHE_DIR", str(tmp_path))
+    obtain, origins = opdock.build.Request.obtain, []
+
+    def obtain_and_lose_once(request):
+        artifact = obtain(request)
+        origins.append(artifact.origin)
+        if len(origins) == 1:
+            artifact.path.unlink()
+        return artifact
+
+    monkeypatch.setattr(opdock.build.Request, "obtain", obtain_and_lose_once)
+    op = opdock.Op("tests::pruned(Tensor x) -> Tensor", reference=abs, native=abs, sources=sources)
+    assert (opdock.ops.load(op.name).native, origins) == (True, ["built", "built"])
