@@ -32,6 +32,8 @@ hookspec = pluggy.HookspecMarker("opdock")
 
 @dataclass(frozen=True, kw_only=True)
 class Device:
+    """One processor or card."""
+
     index: int  # as torch counts
     name: str
     arch: str = ""  # the target that kernels are built for: "avx2", "sm_90", "gfx942"
@@ -83,6 +85,8 @@ class Broken:
 
 @dataclass(frozen=True, kw_only=True)
 class Capability:
+    """Whether a device can do one thing, and why."""
+
     support: Literal["native", "emulated", "absent"]
     reason: str
 
@@ -118,11 +122,40 @@ class Recipe:
 
 @dataclass(frozen=True, kw_only=True)
 class Toolchain:
+    """A compiler that was considered."""
+
     name: str
     path: str
     version: str = ""
     found: str = ""  # how it was found
     rejected: str = ""  # why it cannot be used; empty if it can
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Library:
+    """What a build needs in order to use an outside library. Paths are absolute."""
+
+    name: str
+    version: str = ""
+    found: str = ""  # how it was found
+    include_dirs: Sequence[str] = ()
+    files: Sequence[str] = ()  # to link; shared ones are loaded from where they lie
+    flags: Sequence[str] = ()
+    link_flags: Sequence[str] = ()
+    variables: Sequence[str] = ()  # environment variables that steered the search
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ExtensionCompiler:
+    """How `opdock.load_extension` compiles one language."""
+
+    name: str  # with its version: "gcc 12.2"
+    command: Sequence[str]  # opdock appends -std=, -D, -I, -isystem, the user's flags, -c and -o
+    runtime: Library | None = None  # all sources are compiled and linked with it
+    translator: Sequence[str] = ()  # rewrites copies of the sources: gets FILE... -- INCLUDE_DIR...
+    tools: Sequence[str] = ()  # as in Recipe
+    variables: Sequence[str] = ()  # environment variables that steered the choice
+    follows_devices: bool = False  # its targets were taken from `present`, or would have been
 
 
 class Hooks:
@@ -185,6 +218,29 @@ class Hooks:
     @hookspec(firstresult=True)
     def opdock_libraries(self) -> Mapping[str, str] | None:
         """Give the versions of vendor libraries, such as `{"nccl": "2.28.9"}`. Runs in a probe."""
+
+    @hookspec(firstresult=True)
+    def opdock_find_library(self, name: str) -> Library | Unavailable | None:
+        """Find a vendor's library, given its name in lower case. Runs in a probe, with no device.
+
+        None means that the name is not this vendor's.
+        """
+
+    @hookspec(firstresult=True)
+    def opdock_extension_compiler(
+        self,
+        language: str,
+        standard: str,
+        flags: Sequence[str],
+        host: Sequence[str],
+        present: Sequence[str],
+    ) -> ExtensionCompiler | Unavailable | None:
+        """Choose a compiler for torch extensions. Runs in a probe, and may start compilers.
+
+        `language` is "c++", "cuda", "hip" or "sycl"; answer None unless this backend compiles it
+        for the installed torch. `standard` is as in "c++20", and `flags` are the user's. `host` is
+        the command chosen for "c++", and `present` holds the visible devices' `arch`.
+        """
 
 
 class RunnerHooks:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from opdock.hookspecs import Detection, Recipe, Sources
+from opdock.hookspecs import Detection, ExtensionCompiler, Library, Recipe, Sources
 from opdock.registry._plain import Mismatch, conform
 
 _FILE_NAME = re.compile(r"\w[\w.+-]*", re.ASCII)
@@ -26,6 +26,12 @@ def check(result: Any) -> None:
             _require(os.path.isabs(path), f"paths in Sources must be absolute, not {path!r}")
     elif isinstance(result, Recipe):
         _check_recipe(result)
+    elif isinstance(result, Library):
+        for path in (*result.files, *result.include_dirs):
+            _require(os.path.isabs(path), f"paths in a Library must be absolute, not {path!r}")
+    elif isinstance(result, ExtensionCompiler):
+        _require(bool(result.command), "an ExtensionCompiler needs a command")
+        check(result.runtime)
 
 
 def checked_sources(by_backend: object, what: str) -> dict[str, Sources]:
