@@ -1,30 +1,66 @@
-"""`opdock check`: run every op on every device of a backend, against plain torch."""
+"""`opdock check`: does a backend keep the contract, tell the truth, and compute correctly?"""
 
 import argparse
+import math
+from collections import Counter
+from contextlib import closing
 
 import opdock
-from opdock._text import printable
-from opdock.errors import OpdockError
-from opdock.ops._op import declaration, op_names
-from opdock.testing._cases import cases, serving
+from opdock import _settings
+from opdock._text import listing
+from opdock.cli._table import table
+from opdock.testing._conformance.examiner import TIMEOUT, Examiner
+from opdock.testing._conformance.plan import check_names
+
+_MARKS = {"passed": "ok  ", "failed": "FAIL", "skipped": "skip"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("backend", nargs="?", help="default: the current accelerator")
+    parser.add_argument(
+        "--op",
+        action="append",
+        metavar="LIST",
+        help="ops to check, with commas between; default: all",
+    )
+    parser.add_argument(
+        "--no-device",
+        action="store_true",
+        help="leave out what needs the device, and only compile the kernels",
+    )
+    parser.add_argument(
+        "--timeout",
+        type=_seconds,
+        default=TIMEOUT,
+        metavar="SECONDS",
+        help="for one check, with its builds; default: %(default)g",
+    )
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be a number above 0, not {text!r}")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    accelerator = opdock.get_accelerator(arguments.backend)
-    for device in map(accelerator.torch_device, accelerator.devices):
-        for name in op_names():
-            op = serving(accelerator, name, device)
-            has_kernel = (
-                op.name in accelerator.backend.kernels
-                or accelerator.name in declaration(name).sources
-            )
-            if has_kernel and not op.native:
-                raise OpdockError(f"{name} has a kernel that cannot be loaded.", found=op.reason)
-            checks = [case.check() for case in cases(name, device, 1)]
-            verdict = f"{len(checks)} cases are right" if checks else "it has no examples to check"
-            print(printable(f"{name} on {device} ({op.origin}): {verdict}"))
-    return 0
+    checks = check_names(arguments.op and [op.strip() for op in ",".join(arguments.op).split(",")])
+    name = arguments.backend
+    if name is None:
+        name = _settings.forced_accelerator() or opdock.get_accelerator().name
+    width = max(map(len, checks))
+    outcomes = []
+    with closing(Examiner(name, not arguments.no_device, arguments.timeout)) as examiner:
+        for outcome in map(examiner.run, checks):
+            outcomes.append(outcome)
+            row = _MARKS[outcome.status], outcome.check.ljust(width), str(outcome)
+            print(*table([row]), flush=True)
+    counts = Counter(outcome.status for outcome in outcomes)
+    totals = ", ".join(f"{counts[status]} {status}" for status in _MARKS if counts[status])
+    print("", *table([[f"{name}: {totals}"]]), sep="\n")
+    if failed := [outcome.check for outcome in outcomes if outcome.status == "failed"]:
+        print(*table([[f"failed: {listing(failed)}"]]))
+    return 1 if failed else 0

@@ -21,7 +21,13 @@ class LoadedOp:
     """An op, ready for one kind of device. Call it as you would `opdock.ops.NAME`."""
 
     def __init__(
-        self, op: Declaration, kernel: Kernel, origin: Origin, device_type: str, reason: str = ""
+        self,
+        op: Declaration,
+        kernel: Kernel,
+        origin: Origin,
+        device_type: str,
+        reason: str = "",
+        backend: registry.Backend | None = None,
     ) -> None:
         self._op = op
         self.name = op.name
@@ -29,6 +35,8 @@ class LoadedOp:
         self.origin = origin
         self.device_type = device_type
         self.reason = reason  # why it is the reference
+        self._backend = backend
+        self._by_index: dict[int | None, LoadedOp] = {}
 
     @property
     def native(self) -> bool:
@@ -48,7 +56,12 @@ class LoadedOp:
                 f"this {self.name} was loaded for {self.device_type} tensors, not for {device}; "
                 f"opdock.ops.{self.name} takes any device"
             )
-        return self.kernel if device.type == "cpu" else load(self.name, device).kernel
+        if device.type == "cpu" or self._backend is None:
+            return self.kernel
+        # Unlike cards have a kernel each. It must be this backend's, whichever serves the type.
+        if device.index not in self._by_index:
+            self._by_index[device.index] = _load_on(self.name, self._backend, device)
+        return self._by_index[device.index].kernel
 
 
 _lock = ForkSafeLock()
@@ -71,8 +84,13 @@ def _load_for_tensors(name: str, device: torch.device) -> LoadedOp:
     if device.type == "meta":
         return LoadedOp(op, op.reference, "reference", "meta", "meta tensors hold no data")
     backend = registry.backend_for(device.type)
-    if backend is None or backend.detection is None:
+    if backend is None:
         return _fall_back(op, device.type, _no_plugin(device.type))
+    return _load_on(name, backend, device)
+
+
+def _load_on(name: str, backend: registry.Backend, device: torch.device) -> LoadedOp:
+    assert backend.detection is not None
     devices = backend.detection.devices
     # torch may count more devices than the probe did, if a mask changed after torch started.
     return load_op(name, backend, devices[min(device.index or 0, len(devices) - 1)])
@@ -86,9 +104,10 @@ def load_op(name: str, backend: registry.Backend, device: Device) -> LoadedOp:
     with _lock():
         if key not in _by_target:
             try:
-                _by_target[key] = LoadedOp(op, *_native(op, backend, device), device_type)
+                kernel, origin = _native(op, backend, device)
+                _by_target[key] = LoadedOp(op, kernel, origin, device_type, backend=backend)
             except OpdockError as error:
-                _by_target[key] = _fall_back(op, device_type, error)
+                _by_target[key] = _fall_back(op, device_type, error, backend)
         return _by_target[key]
 
 
@@ -135,9 +154,11 @@ def _no_plugin(device_type: str) -> OpdockError:
     )
 
 
-def _fall_back(op: Declaration, device_type: str, cause: OpdockError) -> LoadedOp:
+def _fall_back(
+    op: Declaration, device_type: str, cause: OpdockError, backend: registry.Backend | None = None
+) -> LoadedOp:
     note_fallback(op.name, cause)
-    return LoadedOp(op, op.reference, "reference", device_type, str(cause))
+    return LoadedOp(op, op.reference, "reference", device_type, str(cause), backend)
 
 
 def note_fallback(what: str, cause: OpdockError) -> None:

@@ -10,8 +10,10 @@ from opdock.registry._registry import (
     backend_for,
     backends,
     entries,
+    is_registered,
     register_backend,
     revision,
+    routed,
     usable_backend,
 )
 from opdock.registry._rules import checked_sources
@@ -29,7 +31,9 @@ __all__ = [
     "choose",
     "entries",
     "find_entries",
+    "is_registered",
     "register_backend",
     "revision",
+    "routed",
     "usable_backend",
 ]

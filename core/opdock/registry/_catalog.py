@@ -52,4 +52,5 @@ class Catalog:
 
 
 def _precedence(entry: Entry) -> tuple[str, bool, str]:
-    return entry.name, entry.distribution != f"opdock-{entry.name}", entry.distribution
+    namesake = f"opdock-{entry.name}".replace("_", "-")  # as distributions' names are normalised
+    return entry.name, entry.distribution != namesake, entry.distribution

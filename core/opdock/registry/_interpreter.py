@@ -15,7 +15,7 @@ _BOOTSTRAP = """\
 import sys
 sys.path[:] = sys.argv[2:]
 import json
-from opdock.registry.{module} import main
+from {module} import main
 main(*json.loads(sys.argv[1]))
 """
 
@@ -25,7 +25,7 @@ def search_path() -> list[str]:
 
 
 def start(module: str, arguments: list[Any], **options: Any) -> "subprocess.Popen[bytes]":
-    """Run `main(*arguments)` of a module in this package. Raises OSError where that cannot be."""
+    """Run `main(*arguments)` of one of opdock's modules. Raises OSError where that cannot be."""
     if not sys.executable or getattr(sys, "frozen", False):
         raise OSError("there is no Python interpreter to start")
     try:

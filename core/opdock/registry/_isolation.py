@@ -49,7 +49,7 @@ def _ask_helper(questions: Sequence[Question], timeout: float) -> dict[int, Answ
             channel = fcntl.fcntl(theirs, fcntl.F_DUPFD_CLOEXEC, 3)
         try:
             helper = _interpreter.start(
-                "_helper",
+                "opdock.registry._helper",
                 [channel, os.getpid()],
                 pass_fds=[channel],
                 stdout=subprocess.DEVNULL,

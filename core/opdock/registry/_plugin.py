@@ -17,6 +17,7 @@ from opdock.registry import _rules
 from opdock.registry._plain import Mismatch, conform, flatten
 
 HOOK_NAMES = tuple(name for name in vars(Hooks) if name.startswith("opdock_"))
+UPGRADE = "upgrade opdock"  # the fix for a plugin that needs a newer contract
 Announce = Callable[[str], None]
 
 
@@ -88,7 +89,7 @@ class Plugin:
         """Ask all that detection needs, and return it as JSON data."""
         if self._contract > CONTRACT_VERSION:
             needs = f"it needs plugin contract {self._contract}, and this opdock has"
-            too_new = Unavailable(reason=f"{needs} {CONTRACT_VERSION}", fix="upgrade opdock")
+            too_new = Unavailable(reason=f"{needs} {CONTRACT_VERSION}", fix=UPGRADE)
             return {"detection": flatten(too_new)}
         detection = self.call("opdock_detect", {"started": started})
         answer = {"detection": detection}

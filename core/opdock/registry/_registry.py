@@ -1,9 +1,10 @@
 """This process's view of its backends. Each is probed once, when it is first needed."""
 
+import contextlib
 import functools
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from opdock import _settings
@@ -23,6 +24,7 @@ from opdock.registry._slot import Slot
 
 _lock = ForkSafeLock()
 _registered: list[Slot] = []
+_routed: list[Backend] = []
 _revision = 0
 _probing = False
 _catalog = functools.cache(Catalog)
@@ -62,8 +64,28 @@ def register_backend(name: str, plugin: object) -> Registration:
     return Registration(slot)
 
 
+def is_registered(name: str) -> bool:
+    """Whether this backend came from `register_backend`, so that no other process has it."""
+    return _slot(name).local is not None
+
+
+@contextlib.contextmanager
+def routed(to: Backend) -> Iterator[None]:
+    """Send all threads' ops on this backend's device type to it, to check or time its kernels."""
+    global _revision
+    with _lock():
+        _routed.append(to)
+        _revision += 1
+    try:
+        yield
+    finally:
+        with _lock():
+            _routed.remove(to)
+            _revision += 1
+
+
 def revision() -> int:
-    """Changes whenever a backend is registered or unregistered."""
+    """Changes whenever a backend is registered, unregistered or routed to."""
     return _revision
 
 
@@ -97,6 +119,9 @@ def usable_backend(name: str) -> Backend:
 def backend_for(device_type: str) -> Backend | None:
     """The backend for ops on such tensors: the type's namesake, else the best that serves it."""
     with _lock():
+        for each in reversed(_routed):
+            if each.detection and each.detection.device_type == device_type:
+                return each
         if device_type in _plugin_slots():
             namesake = choose([backend(device_type)], device_type).backend
             if namesake:

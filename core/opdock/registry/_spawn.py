@@ -23,7 +23,7 @@ def ask_interpreters(questions: Sequence[Question], timeout: float) -> list[Answ
             answers.touch()
             arguments = [question, _interpreter.search_path(), str(answers)]
             with output.open("wb") as sink:
-                process = _interpreter.start("_spawn", arguments, stdout=sink, stderr=sink)
+                process = _interpreter.start(__name__, arguments, stdout=sink, stderr=sink)
             stack.enter_context(process)
             stack.callback(process.kill)
             probes.append((process, answers, output))

@@ -37,9 +37,12 @@ def cases(op: str, device: torch.device, elements: int) -> Iterator[Case]:
 
 
 def serving(accelerator: Accelerator, op: str, device: torch.device) -> ops.LoadedOp:
-    """The op that the cases will run, which must be this accelerator's."""
-    loaded = ops.load(op, device)
-    if loaded.native and loaded is not accelerator.load_op(op, device):
+    """The op that the cases will run, which must be this accelerator's.
+
+    It always is inside `registry.routed(accelerator.backend)`.
+    """
+    loaded, own = ops.load(op, device), accelerator.load_op(op, device)
+    if loaded is not own and (loaded.native or own.native):
         raise OpdockError(
             f"{accelerator.name} does not serve ops on {device}; another backend does.",
             fix="put that backend in OPDOCK_DISABLE",

@@ -1,0 +1,118 @@
+"""Runs an op's cases on the backend under test, whichever backend would serve its tensors."""
+
+import time
+from typing import Any
+
+import torch
+
+from opdock import Accelerator, registry
+from opdock._text import describe_exception
+from opdock.errors import OpdockError
+from opdock.ops._op import Kernel, declaration
+from opdock.testing._cases import Case, cases, serving
+from opdock.testing._conformance import watching
+from opdock.testing._conformance.subject import Skip, Subject, require
+
+_FORK_GRACE = 10.0  # seconds, on top of a multiple of what the same call took in the parent
+
+
+def check(subject: Subject, op: str) -> str:
+    accelerator = subject.accelerator()
+    with registry.routed(subject.backend):
+        return "; ".join(_on(accelerator, op, place) for place in subject.torch_devices())
+
+
+def _on(accelerator: Accelerator, op: str, place: torch.device) -> str:
+    backend = accelerator.backend
+    loaded = serving(accelerator, op, place)
+    require(
+        loaded.native
+        or not (loaded.name in backend.kernels or backend.name in declaration(op).sources),
+        f"{op} has a kernel that cannot be loaded.",
+        found=loaded.reason,
+        fix="mend the cause above",
+    )
+    if not (work := list(cases(op, place, 1))):
+        require(
+            not loaded.native,
+            f"{op} has a kernel, and nothing to check it on.",
+            fix="give its opdock.Op examples",
+        )
+        raise Skip("it has no kernel here, and no examples")
+    kernel = loaded.kernel
+    witness = _Witness(kernel, forks=place.type == "cpu")
+    if loaded.native:
+        loaded.kernel = witness
+    try:
+        wrong = [f"{case.title}: {fault}" for case in work if (fault := witness.fault_in(case))]
+    finally:
+        loaded.kernel = kernel
+    require(
+        not wrong,
+        f"{op} is wrong in {len(wrong)} of {len(work)} cases on {place} ({loaded.origin}).",
+        found="\n".join(wrong),
+        fix="correct the kernel; a backend that gives none gets the reference"
+        if loaded.native
+        else "give the backend a kernel, since torch cannot run the reference on this device",
+    )
+    if loaded.native:
+        witness.require_good_conduct(op)
+    return f"{op} on {place} ({loaded.origin}): {len(work)} cases are right"
+
+
+class _Witness:
+    """Stands in for a kernel, to prove that it ran, was silent, and runs again after a fork."""
+
+    def __init__(self, kernel: Kernel, forks: bool) -> None:
+        self._kernel, self._forks = kernel, forks
+        self._calls = self._calls_before_case = 0
+        self._said: list[str] = []
+        self._in_fork = ""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        began = time.monotonic()
+        with watching.speech() as said:
+            result = self._kernel(*args, **kwargs)
+        self._said += said
+        if result is NotImplemented:
+            return result
+        self._calls += 1
+        if self._forks and self._calls == self._calls_before_case + 1 and not self._in_fork:
+
+            def again() -> None:
+                torch.set_num_threads(1)  # as a DataLoader's worker does
+                with watching.speech():
+                    self._kernel(*args, **kwargs)
+
+            seconds = _FORK_GRACE + 20 * min(time.monotonic() - began, 2)
+            self._in_fork = watching.failure_in_fork(again, seconds)
+        return result
+
+    def fault_in(self, case: Case) -> str:
+        self._calls_before_case = self._calls
+        try:
+            case.check()
+        except OpdockError as error:
+            return " ".join((error.found or error.summary).split())
+        except (Exception, SystemExit) as error:
+            return describe_exception(error)[:500]
+        return ""
+
+    def require_good_conduct(self, op: str) -> None:
+        require(
+            self._calls,
+            f"no case of {op} reached its kernel, so only the reference was checked.",
+            fix="give it examples that its kernel takes, in one of its dtypes",
+        )
+        require(
+            not self._said,
+            f"the kernel of {op} is not silent.",
+            found="\n".join(list(dict.fromkeys(self._said))[:3]),
+            fix="use logging",
+        )
+        require(
+            not self._in_fork,
+            f"the kernel of {op} fails in a forked child, once it has run in the parent.",
+            found=self._in_fork,
+            fix="threads do not survive a fork: use torch's, or start yours anew in each process",
+        )

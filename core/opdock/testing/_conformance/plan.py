@@ -1,0 +1,64 @@
+"""Which checks there are. They follow the hooks, the capabilities and the ops that exist."""
+
+import os
+import pkgutil
+from collections.abc import Sequence
+
+import opdock
+from opdock import registry
+from opdock._text import listing
+from opdock.errors import OpdockError
+from opdock.hookspecs import CAPABILITIES
+from opdock.registry._plugin import HOOK_NAMES
+from opdock.testing._conformance import conduct, detection, hooks
+from opdock.testing._conformance.subject import Subject
+
+#: These watch a process as it first meets the plugin, so each needs a new one.
+FIRST_CONTACT = {
+    "start-up": conduct.start_up,
+    "silence": conduct.silence,
+    "fork-safety": conduct.fork_safety,
+}
+
+
+def check_names(ops: Sequence[str] | None) -> list[str]:
+    if isinstance(ops, str):
+        raise TypeError(f"ops must be a list of names, such as [{ops!r}]")
+    known = list(
+        dict.fromkeys([*built_in_ops(), *(e.name for e in registry.entries("opdock.ops"))])
+    )
+    # An op that a test declares itself goes by its qualified name.
+    if unknown := [op for op in ops or () if op not in known and "::" not in op]:
+        raise OpdockError(f"there is no op {unknown[0]!r}.", fix=f"choose from {listing(known)}")
+    return [
+        "backend",
+        *(f"hook:{hook}" for hook in HOOK_NAMES),
+        *FIRST_CONTACT,
+        "devices",
+        *(f"capability:{name}" for name in CAPABILITIES),
+        *(f"op:{op}" for op in dict.fromkeys(known if ops is None else ops)),
+    ]
+
+
+def built_in_ops() -> list[str]:
+    """`opdock.ops` finds them the same way, but importing it would import torch."""
+    folder = os.path.join(os.path.dirname(opdock.__file__), "ops", "_builtin")
+    return [each.name for each in pkgutil.iter_modules([folder]) if not each.name.startswith("_")]
+
+
+def run(check: str, subject: Subject) -> str:
+    kind, _, name = check.partition(":")
+    if kind == "backend":
+        return detection.state(subject)
+    if kind == "hook":
+        return hooks.check(subject, name, built_in_ops())
+    if kind in FIRST_CONTACT:
+        return FIRST_CONTACT[kind](subject)
+    if kind == "op" and not subject.use_device:
+        return hooks.build_only(subject, name)
+    subject.accelerator()  # or skip, before torch is imported
+    from opdock.testing._conformance import capabilities, devices, kernels
+
+    if kind == "devices":
+        return devices.check(subject)
+    return {"capability": capabilities.check, "op": kernels.check}[kind](subject, name)
