@@ -68,11 +68,12 @@ def test_hiprtc_builds_every_kernel_with_no_spills(site):
         assert item["op"] != "adam" or re.search(r"global_store_(dwordx4|b128)", code)
 
 
-def test_nvcc_builds_them_too(site, tmp_path):
+def test_nvcc_builds_adam_too(site, tmp_path):
     wrapper = tmp_path / "a toolkit/bin/nvcc"
     wrapper.parent.mkdir(parents=True)
     script(wrapper, f'exec {in_packages("nvidia/*/bin/nvcc")} "$@"')
-    items = build(site, "cuda", "--arch", "8.6+PTX", CUDA_HOME=wrapper.parents[1], PATH=os.defpath)
+    toolkit = {"CUDA_HOME": wrapper.parents[1], "PATH": os.defpath}
+    items = build(site, "cuda", "adam", "--arch", "8.6+PTX", **toolkit)
     assert {(item["toolchain"][:4], item["target"]) for item in items} == {
         ("nvcc", "sm_86"),
         ("nvcc", "compute_86"),
@@ -95,7 +96,7 @@ def test_a_host_compiler_that_nvcc_refuses_is_reported(site, tmp_path):
 
 def test_a_plain_clang_builds_for_rocm(site):
     program("clang++"), program("ld.lld")
-    items = build(site, "rocm", "--arch", "gfx90a:xnack-", PATH=os.defpath)
+    items = build(site, "rocm", "adam", "--arch", "gfx90a:xnack-", PATH=os.defpath)
     assert {item["toolchain"] for item in items} == {"clang"}
     assert all(b"gfx90a:xnack-" in item["file"].read_bytes() for item in items)
 

@@ -109,6 +109,11 @@ def test_cards_that_torch_has_no_kernels_for(machine, vendor):
     assert targets[0] in backend["reason"]
 
 
+@pytest.mark.parametrize("vendor", ["cuda"])
+def test_a_jetson_is_not_refused_for_a_torch_with_desktop_kernels(machine):
+    assert machine(cards="sm_87", targets=["sm_80"])["state"] == "ready"
+
+
 def test_one_such_card_among_good_ones_is_only_noted(machine, vendor):
     backend = machine(
         targets={"cuda": ["sm_80", "compute_89"], "rocm": ["gfx1100", "gfx942"]}[vendor]

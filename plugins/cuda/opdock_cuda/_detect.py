@@ -135,10 +135,12 @@ def _judge(
             reason=f"{found}, but the driver is too old for torch {torch.version}",
             fix=f"upgrade the driver, or install a torch built for CUDA {major}",
         )
+    # Newer drivers let a Tegra run torch's desktop kernels, so there torch alone can tell.
+    is_tegra = _targets.number_of(devices[0].arch) in _targets.TEGRA
     return gpu.detection(
         devices,
         found,
-        torch_targets=_targets.of_torch(torch),
+        torch_targets=() if is_tegra else _targets.of_torch(torch),
         driver_version=version,
         visibility_variables=_VARIABLES,
     )

@@ -8,6 +8,9 @@ from opdock import gpu, host
 #: With no list and no GPU: those of these that the compiler supports.
 DEFAULTS = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")
 
+#: Jetson modules. Their cubins fit no other card, and no other card's is sure to fit them.
+TEGRA = {53, 62, 72, 87, 101}
+
 _FAMILIES = {
     "maxwell": "5.0 5.2",
     "maxwell+tegra": "5.3",
@@ -73,6 +76,9 @@ def runnable_on(card: int) -> list[str]:
     family = [f"{n}{suffix}" for n in same_major for suffix in (("f", "") if n >= 100 else ("",))]
     older = [str(n) for n in range(card // 10 * 10 - 1, 49, -1)]
     cubins = [f"sm_{name}" for name in dict.fromkeys([str(card), *exact, *family])]
+    cubins = [
+        each for each in cubins if number_of(each) == card or not {card, number_of(each)} & TEGRA
+    ]
     return cubins + [f"compute_{name}" for name in (*exact, *family, *older)]
 
 

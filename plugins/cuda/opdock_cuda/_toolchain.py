@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+import sys
 from collections.abc import Sequence
 
 from opdock import Recipe, Sources, Step, Toolchain, Unavailable, gpu
@@ -24,7 +25,13 @@ def recipes(sources: Sources, target: str) -> list[Recipe] | Unavailable:
             if compiler.version >= (12, 9):  # or it would start the driver, to reach its cache
                 command.append("--no-cache")
         else:
-            command = [*_nvcc(compiler), "--ptx" if is_ptx else "--cubin", source, "-o", output]
+            script = os.path.join(os.path.dirname(__file__), "_nvcc.py")
+            command = [os.path.realpath(sys.executable), "-I", "-S", script, source]
+            command += [*_nvcc(compiler), "--ptx" if is_ptx else "--cubin", "-o", output]
+            if compiler.version >= (12, 9):  # or file-local symbols would hash the build's folder
+                command += ["-Xcicc", "--orig_src_path_name=kernel.cu"]
+        if compiler.version >= (12, 9):  # or they might hold a random number
+            command.append("--frandom-seed=1")
         return Step(command=[*command, f"--gpu-architecture={target}", *_FLAGS], output=output)
 
     def needs_runtime(compiler: gpu.Compiler) -> Sequence[int]:
@@ -36,7 +43,7 @@ def recipes(sources: Sources, target: str) -> list[Recipe] | Unavailable:
 
 def _nvcc(compiler: gpu.Compiler) -> list[str]:
     host_compiler = os.environ.get("CUDAHOSTCXX")
-    return [compiler.path, "-x", "cu", *(["-ccbin", host_compiler] if host_compiler else [])]
+    return [compiler.path, "-x", "cu", *([f"-ccbin={host_compiler}"] if host_compiler else [])]
 
 
 def targets(requested: str | None, present: Sequence[str]) -> list[str] | Unavailable:

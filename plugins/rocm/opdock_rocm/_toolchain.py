@@ -6,13 +6,14 @@ import re
 import tempfile
 from collections.abc import Sequence
 
-from opdock import Recipe, Sources, Step, Toolchain, Unavailable, gpu
+from opdock import Recipe, Sources, Step, Toolchain, Unavailable, gpu, host
 from opdock_rocm import _search, _targets
 
 _FIX = "install a ROCm build of torch, which brings hiprtc, or set ROCM_PATH to a ROCm that fits"
 _OUTPUT = "kernel.hsaco"
 # No fused multiply-add, so that results are the CPU kernels', bit for bit.
-_FLAGS = ("-std=c++17", "-O3", "-ffp-contract=off")
+# With no cuid, clang names a symbol for a hash of its paths, and hiprtc's paths are random.
+_FLAGS = ("-std=c++17", "-O3", "-ffp-contract=off", "-cuid=opdock")
 # Our kernels use only built-ins, so a clang with no ROCm beside it can build them.
 _CLANG_FLAGS = (
     "-x",
@@ -35,7 +36,18 @@ def recipes(sources: Sources, target: str) -> list[Recipe] | Unavailable:
         return Step(command=[*command, f"--offload-arch={target}", *_FLAGS], output=_OUTPUT)
 
     # A major release of ROCm may bring a code object version that earlier ones cannot load.
-    return gpu.recipes(_search.compilers(), sources, step, lambda each: each.version[:1], _FIX)
+    return gpu.recipes(_compilers(), sources, step, lambda each: each.version[:1], _FIX)
+
+
+def _compilers() -> list[gpu.Compiler]:
+    """torch's wheels name their hiprtc with no version, so it is taken from torch."""
+    torch = host.torch_build()
+    own = os.path.join(torch.folder, "lib/libhiprtc.so") if torch else None
+    version = tuple(map(int, re.findall(r"\d+", (torch and torch.hip) or "")[:2]))
+    return [
+        each._replace(version=each.version or version) if each.path == own else each
+        for each in _search.compilers()
+    ]
 
 
 def _comgr_of(hiprtc: gpu.Compiler) -> str:
@@ -52,7 +64,7 @@ def targets(requested: str | None, present: Sequence[str]) -> list[str] | Unavai
             reason=f"{error}{where}", fix="write targets like gfx942 or gfx90a:xnack-"
         )
     return gpu.check_targets(
-        _search.compilers(),
+        _compilers(),
         _examine,
         wanted or present,
         _targets.DEFAULTS,
@@ -62,7 +74,7 @@ def targets(requested: str | None, present: Sequence[str]) -> list[str] | Unavai
 
 
 def survey() -> list[Toolchain]:
-    return gpu.describe(_search.compilers(), _examine)
+    return gpu.describe(_compilers(), _examine)
 
 
 def _examine(compiler: gpu.Compiler) -> tuple[Sequence[int], Sequence[str]]:

@@ -38,6 +38,8 @@ def test_anything_else_is_refused(typed):
     ("card", "fits", "does_not"),
     [
         (86, "sm_86 sm_80 compute_86 compute_75", "sm_89 sm_75 sm_90 compute_89"),
+        (87, "sm_87 compute_80", "sm_80 sm_86"),
+        (89, "sm_89 sm_86 sm_80", "sm_87"),
         (90, "sm_90 sm_90a compute_90a compute_89", "sm_89 sm_100"),
         (103, "sm_100 sm_100f sm_103a compute_100f compute_90", "sm_100a sm_90a compute_90a"),
         (120, "sm_120 compute_100", "sm_100 sm_100f compute_100f sm_121"),

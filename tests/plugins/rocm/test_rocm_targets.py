@@ -1,7 +1,7 @@
 import pytest
 
-from opdock import host
-from opdock_rocm import _search, _targets
+from opdock import Sources, host
+from opdock_rocm import _search, _targets, _toolchain
 
 
 @pytest.mark.parametrize(
@@ -48,3 +48,14 @@ def test_the_runtime_is_torchs_and_the_compiler_is_the_users(tmp_path, monkeypat
         ("torch", False),
         ("system", True),
     ]
+
+
+def test_code_from_torchs_unversioned_hiprtc_states_the_rocm_that_it_needs(tmp_path, monkeypatch):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib/libhiprtc.so").touch()
+    torch = host.TorchBuild(version="2.9", folder=str(tmp_path), hip="7.1.25424-4179531dcd")
+    monkeypatch.setattr(host, "torch_build", lambda: torch)
+    for name in _search._HOME_VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    best = _toolchain.recipes(Sources(files=[__file__]), "gfx942")[0]
+    assert (best.toolchain, best.needs_runtime) == ("hiprtc 7.1", (7,))
