@@ -104,3 +104,18 @@ def test_a_profiler_range_reaches_the_profiler(acc):
 
 def test_torch_has_the_communication_backend(acc):
     assert torch.distributed.is_backend_available(acc.communication_backend)
+
+
+def test_the_peak_can_be_reset_before_torch_has_started_the_device(monkeypatch):
+    class Card:
+        @opdock.hookimpl
+        def opdock_detect(self):
+            return opdock.Detection(device_type="cuda", devices=[opdock.Device(index=0, name="a")])
+
+    resets = []
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", resets.append)
+    with opdock.register_backend("card", Card()):
+        for started in (False, True):  # torch raises for an index until then
+            monkeypatch.setattr(torch.cuda, "is_initialized", lambda started=started: started)
+            opdock.get_accelerator("card").reset_peak_memory_stats()
+    assert resets == [0]

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 import opdock
+from opdock.build import _bundle
 from opdock_cpu._levels import LEVELS
 from support.programs import ROOT, Site, script
 from support.tools import lacking, program
@@ -78,6 +79,7 @@ DAMAGE = {
     "larger than 4 MiB": lambda bundle: (bundle / "manifest.json").write_text(" " * (5 << 20)),
     "not an opdock bundle's": lambda bundle: edit(bundle, lambda m: m.pop("kind")),
     "upgrade opdock": lambda bundle: edit(bundle, lambda m: m.update(format=2)),
+    "is not an opdock": lambda bundle: edit(bundle, lambda m: m.update(format=0)),
     "outside the folder": edit_items(file="../" + "0" * 64),
     "is malformed": edit_items(needs_runtime=["13"]),
     "needs runtime version 99.1": edit_items(needs_runtime=[99, 1]),
@@ -94,6 +96,15 @@ def test_a_bundle_that_cannot_serve_says_why_and_is_passed_over(site, bundle, ca
     assert (done.stdout, cause in done.stderr) == ("None\n", True)
 
 
+def test_a_bundle_never_outgrows_what_can_be_read(bundle, monkeypatch):
+    before = {file: file.read_bytes() for file in bundle.iterdir()}
+    monkeypatch.setattr(_bundle, "MANIFEST_LIMIT", len(before[bundle / "manifest.json"]))
+    item = _bundle.read_manifest(bundle)[0]._replace(op="one_more")
+    with pytest.raises(opdock.BuildError, match="would be larger"):
+        _bundle.write(bundle, [(item, bundle / item.file)])
+    assert {file: file.read_bytes() for file in bundle.iterdir()} == before
+
+
 def test_anothers_manifest_is_never_overwritten(site, tmp_path):
     (tmp_path / "manifest.json").write_text("{}")
     assert "not an opdock bundle's" in site.opdock("build", "--out", tmp_path, status=1).stderr
@@ -103,28 +114,36 @@ def test_anothers_manifest_is_never_overwritten(site, tmp_path):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["sgd"], "choose from adam"),
+        (["sgd"], "choose from .*adam"),
         (["--arch", "9.0"], "not an instruction level"),
         (["--backend", "generic"], "nothing to build"),
+        (["grad_norm", "--wheel", "--name", "Pluggy"], "would replace the package pluggy"),
+        (["grad_norm", "--wheel", "--wheel-version", "1-2"], "write it like 1.2"),
+        (["grad_norm", "--arch", "rocm = sm_90"], "not a ROCm target"),
     ],
 )
 def test_a_wrong_request_says_what_would_work(site, words, message):
-    assert message in site.opdock("build", *words, status=1).stderr
+    assert re.search(message, site.opdock("build", *words, status=1).stderr)
 
 
 @pytest.mark.slow
 def test_it_runs_under_another_torch(site, bundle):
-    other = ROOT / ".venv-cpu/bin/python"
-    if not other.exists():
-        lacking("the environment of `make test-cpu-torch`")
-    code = "import opdock, torch; print(torch.__version__, opdock.ops.load('grad_norm').origin, "
-    code += "opdock.ops.grad_norm([torch.ones(9)]).item())"
-    variables = site.environment(OPDOCK_PREBUILT_PATH=bundle, PATH="")
-    version, *result = subprocess.check_output(
-        [other, "-c", code], env=variables, text=True
-    ).split()
-    assert result == ["prebuilt", "3.0"]
-    assert version != opdock.host.torch_build().version
+    """.ci/run makes both environments, and there a missing one or an equal torch is a failure."""
+    other = ROOT / (".venv" if sys.prefix == str(ROOT / ".venv-cpu") else ".venv-cpu")
+    if not (other / "bin/python").exists():
+        lacking(f"{other.name}, which `make test-cpu-torch test` makes")
+    code = """if True:
+        import opdock, torch
+        op, rows = opdock.ops.load("grad_norm"), []
+        kernel, op.kernel = op.kernel, lambda table: rows.append(len(table)) or kernel(table)
+        print(torch.__version__, op.origin, op([torch.ones(9)]).item(), rows)
+    """
+    variables = site.environment(OPDOCK_PREBUILT_PATH=bundle, OPDOCK_REQUIRE_NATIVE=1, PATH="")
+    said = subprocess.check_output([other / "bin/python", "-c", code], env=variables, text=True)
+    version, *result = said.split()
+    assert result == ["prebuilt", "3.0", "[1]"]
+    assert not site.cache.exists()
+    assert version.split(".")[:2] != opdock.host.torch_build().version.split(".")[:2]
 
 
 @pytest.mark.slow

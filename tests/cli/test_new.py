@@ -59,13 +59,13 @@ def test_one_wheel_holds_it_for_all_three_backends_and_is_found_once_installed(s
         "--name",
         "my-kernels",
     ]
-    words += ["--arch", "cuda=9.0", "--arch", "rocm=gfx942"]
+    words += ["--arch", "cuda=9.0", "--arch", "rocm=gfx942", "--wheel-version", "2.1+cu13"]
     for folder in ("a", "b"):
         cache = tmp_path / f"cache {folder}"
         site.opdock(
             *words, "--out", tmp_path / folder, ROCM_PATH=rocm_path(), OPDOCK_CACHE_DIR=cache
         )
-    first, second = sorted(tmp_path.glob("*/my_kernels-*.whl"))
+    first, second = sorted(tmp_path.glob("*/my_kernels-2.1+cu13-*.whl"))
     assert first.read_bytes() == second.read_bytes()
 
     user = Site(tmp_path)

@@ -112,6 +112,42 @@ def test_an_op_may_write_in_place_and_be_declared_again(sources):
     for strided_or_overlapping in (torch.zeros(8)[::2], x):
         op(strided_or_overlapping, x)
         assert strided_or_overlapping.tolist() == [1] * 4
+    weight = torch.zeros(4, requires_grad=True)
+    with pytest.raises(ValueError, match="has no gradient"):
+        op(weight * 2, x)
+    with torch.no_grad():
+        op(weight, x)
+    assert weight.tolist() == [3 + MARK] * 4
+
+
+def load(tmp_path, text, native):
+    (tmp_path / "kernel.cpp").write_text(text)
+    sources = {"cpu": opdock.Sources(files=[tmp_path / "kernel.cpp"])}
+    op = opdock.Op("tests::own(Tensor x) -> Tensor", reference=abs, native=native, sources=sources)
+    return opdock.ops.load(op.name)
+
+
+@pytest.mark.parametrize("narrow", ["float factor; i64 shift", "double factor; int shift, more"])
+def test_a_member_that_would_be_misread_does_not_compile(tmp_path, narrow):
+    loaded = load(tmp_path, SOURCE.replace("double factor; i64 shift", narrow), native)
+    assert "each argument must be a pointer, a double or an opdock::i64" in loaded.reason
+
+
+def test_a_kernel_may_be_written_without_the_macro(tmp_path):
+    text = """
+    #include <opdock/kernel.h>
+    struct Arguments { const float* x; float* out; opdock::i64 picks[2]; };
+    OPDOCK_EXPORT void pick(const opdock::Threads*, const opdock::Launch<Arguments>* launch) {
+      const Arguments& a = launch->arguments;
+      *a.out = a.x[a.picks[0]] + a.x[a.picks[1]] + launch->size;
+    }
+    """
+
+    def pick(launch, x):
+        launch("pick", x, out := torch.empty(()), 1, 3, size=100)
+        return out
+
+    assert load(tmp_path, text, pick)(torch.arange(5.0)).item() == 104
 
 
 @pytest.mark.parametrize(
@@ -122,7 +158,11 @@ def test_an_op_may_write_in_place_and_be_declared_again(sources):
         (("scale", torch.ones(4)[::2]), {}, "plain, contiguous"),
         (("scale", torch.ones(4, device="meta")), {}, "is on meta"),
         (("scale",), {"size": -1}, "size from 0"),
-        (("scael",), {}, "scael|GetFunction"),
+        (("scale",), {"blocks": 1.5}, "blocks from 1"),
+        (("scael",), {}, "scael"),
+        (("scale", torch.ones(1)), {}, "scale takes 5 arguments, not 1"),
+        (("scale", None, None, 2, 0, None), {}, "argument 2 of scale must be a float.* not an int"),
+        (("scale", 1, None, 2.0, 0, None), {}, "argument 0 of scale must be a tensor"),
     ],
 )
 def test_a_wrong_launch_never_reaches_a_kernel(sources, arguments, options, message):
@@ -142,6 +182,7 @@ def test_a_wrong_launch_never_reaches_a_kernel(sources, arguments, options, mess
         ("plain(Tensor x) -> Tensor", [__file__], "needs a namespace"),
         ("a::b(Tensor x", [__file__], "is not a schema like"),
         ("a::b(Tensor(a!) x) -> Tensor(a!)", [__file__], "may not alias"),
+        ("a::b(*, Tensor? x) -> Tensor", [__file__], "may not come after"),
         ("a::b(Tensor x) -> Tensor", ["kernel.cpp"], "must be absolute"),
         ("a::b(Tensor x) -> Tensor", __file__, "files must be Sequence"),
     ],

@@ -116,7 +116,10 @@ class Accelerator(Facts):
         return int(self._runtime.memory_reserved(self._resolve(device)))
 
     def reset_peak_memory_stats(self, device: DeviceLike | None = None) -> None:
-        self._runtime.reset_peak_memory_stats(self._resolve(device))
+        index = self._resolve(device)
+        # Before a device has started it has no peak, and torch would raise.
+        if self.device_type == "cpu" or self._runtime.is_initialized():
+            self._runtime.reset_peak_memory_stats(index)
 
     def empty_cache(self) -> None:
         self._runtime.empty_cache()

@@ -53,7 +53,9 @@ def read_manifest(folder: Path) -> list[Item]:
             raise refuse(
                 f"it has format {version}, and this opdock reads {FORMAT}", "upgrade opdock"
             )
-        case {"kind": kind, "format": int(), "artifacts": list(entries)} if kind == _KIND:
+        case {"kind": kind, "format": version, "artifacts": list(entries)} if (
+            kind == _KIND and version == FORMAT
+        ):
             items = [_item(entry) for entry in entries]
             if None in items:
                 raise refuse(
@@ -137,12 +139,19 @@ def write(folder: Path, built: Sequence[tuple[Item, Path]]) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         with take_turn(folder, Progress("the bundle")):
             before = held_in(folder)
-            for item, path in built:
-                _replace(folder / item.file, path.read_bytes())
             items = {item[:3]: item for item in (*before, *(item for item, _ in built))}
             entries = [items[key]._asdict() for key in sorted(items)]
             manifest = {"kind": _KIND, "format": FORMAT, "artifacts": entries}
-            _replace(folder / MANIFEST, json.dumps(manifest, indent=2).encode() + b"\n")
+            text = json.dumps(manifest, indent=2).encode() + b"\n"
+            if len(text) > MANIFEST_LIMIT:
+                raise BuildError(
+                    f"the bundle {folder} cannot be written.",
+                    found=f"{MANIFEST} would be larger than {MANIFEST_LIMIT >> 20} MiB",
+                    fix="use a second folder",
+                )
+            for item, path in built:
+                _replace(folder / item.file, path.read_bytes())
+            _replace(folder / MANIFEST, text)
             for name in {item.file for item in before} - {item.file for item in items.values()}:
                 (folder / name).unlink(missing_ok=True)
     except OSError as error:

@@ -8,21 +8,35 @@ import re
 import zipfile
 from pathlib import Path
 
-import opdock
+from opdock import host, registry
 from opdock.errors import BuildError
 
+_VERSION = r"\d+(\.\d+)*((a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?(\+[a-z0-9]+(\.[a-z0-9]+)*)?"
 
-def module_name(name: str) -> str:
+
+def module_name(name: str, version: str) -> str:
+    """Raises if such a wheel could not be installed, or would replace another package."""
+    if not re.fullmatch(_VERSION, version, re.ASCII):
+        raise BuildError(
+            f"{version!r} cannot be a wheel's version.", fix="write it like 1.2, 1.2rc1 or 1.2+cu13"
+        )
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9]*([-_.][A-Za-z0-9]+)*", name):
         raise BuildError(
             f"{name!r} cannot name a wheel.", fix="use letters, digits and single dashes"
         )
-    return re.sub(r"[-.]", "_", name).lower()
+    module = re.sub(r"[-.]", "_", name).lower()
+    is_bundle = any(entry.target == module for entry in registry.entries("opdock.bundles"))
+    if host.is_installed(module) and not is_bundle:
+        raise BuildError(
+            f"a wheel named {name} would replace the package {module}.",
+            fix=f"give it a name of its own, such as {name}-kernels",
+        )
+    return module
 
 
-def write(bundle: Path, folder: Path, name: str) -> Path:
+def write(bundle: Path, folder: Path, name: str, version: str) -> Path:
     """The same bundle gives the same bytes: no date, owner or order of this machine enters."""
-    module, version = module_name(name), opdock.__version__
+    module = module_name(name, version)
     files = {f"{module}/{each.name}": each.read_bytes() for each in sorted(bundle.iterdir())}
     # Device code runs under any host. The manifest states the glibc that a library needs.
     has_host_code = any(file.endswith(".so") for file in files)

@@ -14,7 +14,9 @@ from opdock.errors import OpdockError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("ops", nargs="*", metavar="OP", help="default: all")
     parser.add_argument(
-        "--backend", action="append", help="may be repeated; default: the current accelerator"
+        "--backend",
+        action="append",
+        help="may be repeated; default: those in --arch, else the current accelerator",
     )
     parser.add_argument(
         "--arch",
@@ -28,12 +30,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--name", default="opdock-prebuilt", help="the wheel's (default: %(default)s)"
     )
+    parser.add_argument(
+        "--wheel-version", metavar="V", default=opdock.__version__, help="default: %(default)s"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     # What can be refused is refused before the work, not after.
-    _wheel.module_name(arguments.name)
-    if arguments.out and not arguments.wheel:
+    if arguments.wheel:
+        _wheel.module_name(arguments.name, arguments.wheel_version)
+    elif arguments.out:
         _bundle.held_in(arguments.out)
     published = _published_sources(arguments.ops)
     requests = [
@@ -50,7 +56,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.wheel:
         with tempfile.TemporaryDirectory() as bundle:
             _prebuild.write_bundle(Path(bundle), built)
-            wheel = _wheel.write(Path(bundle), arguments.out or Path("dist"), arguments.name)
+            folder = arguments.out or Path("dist")
+            wheel = _wheel.write(Path(bundle), folder, arguments.name, arguments.wheel_version)
         print(printable(f"To use the kernels, install {wheel}."))
     elif arguments.out:
         _prebuild.write_bundle(arguments.out, built)
@@ -59,12 +66,13 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _targets_by_backend(named: list[str] | None, lists: list[str]) -> dict[str, str | None]:
-    backends = ",".join(named or ()).lower().replace(",", " ").split()
+    named = named or [text.rpartition("=")[0] for text in lists]
+    backends = ",".join(named).lower().replace(",", " ").split()
     targets: dict[str, list[str]] = {
         name: [] for name in backends or [opdock.get_accelerator().name]
     }
     for text in lists:
-        backend, _, words = text.rpartition("=")
+        backend, _, words = map(str.strip, text.rpartition("="))
         if not backend and len(targets) == 1:
             (backend,) = targets
         if backend.lower() not in targets:

@@ -78,7 +78,8 @@ class Module:
             raise DriverError(
                 f"{self._op} failed on device {device}.",
                 found=error.summary,
-                fix="an earlier kernel's fault can show here, so run again with blocking launches; "
+                fix=error.fix
+                or "an earlier kernel's fault can show here, so run again with blocking launches; "
                 "`opdock report` shows the driver's state",
             ) from None
 
@@ -90,7 +91,13 @@ class Module:
                     self._modules[device] = driver.get(
                         ctypes.c_void_p, driver.load_module, self._image
                     )
-                self._functions[device, name] = driver.get(
-                    ctypes.c_void_p, driver.get_function, self._modules[device], name.encode()
-                )
+                try:
+                    self._functions[device, name] = driver.get(
+                        ctypes.c_void_p, driver.get_function, self._modules[device], name.encode()
+                    )
+                except DriverError as error:
+                    raise DriverError(
+                        f"for the kernel {name}, {error.summary}",
+                        fix="check its name, and mark the function with OPDOCK_KERNEL",
+                    ) from None
         return self._functions[device, name]

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from opdock import registry
 from opdock.hookspecs import Sources
@@ -53,6 +53,12 @@ class Op:
         checked = registry.checked_sources(sources, f"the sources of {self.name}")
         self.reference, self._native, self._dtypes = reference, native, frozenset(dtypes)
 
+        parameters = self._schema.arguments
+        self._defaults = [(each.name, each.default_value) for each in parameters]
+        self._written = [
+            i for i, each in enumerate(parameters) if each.alias_info and each.alias_info.is_write
+        ]
+
         namespace, _, short_name = self.name.partition("::")
         if old := _libraries.pop(self.name, None):  # a notebook's cell, run again
             old._destroy()
@@ -88,8 +94,7 @@ class Op:
 
     def _complete(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """Every argument, in the schema's order. The dispatcher leaves out defaults."""
-        rest = self._schema.arguments[len(args) :]
-        return [*args, *(kwargs.get(each.name, each.default_value) for each in rest)]
+        return [*args, *(kwargs.get(*each) for each in self._defaults[len(args) :])]
 
     def _run_reference(self, *args: Any, **kwargs: Any) -> Any:
         # Contiguous, as a kernel's are, so that a compiled graph holds for both.
@@ -103,12 +108,12 @@ class Op:
         if len({tensor.device for tensor in tensors}) > 1:
             devices = ", ".join(sorted({str(tensor.device) for tensor in tensors}))
             raise ValueError(f"the tensors of {self.name} must be on one device, not on {devices}")
-        changes = [
-            bool(each.alias_info and each.alias_info.is_write) for each in self._schema.arguments
-        ]
-        written = _tensors_in(
-            [each for each, changed in zip(arguments, changes, strict=True) if changed]
-        )
+        written = _tensors_in([arguments[place] for place in self._written])
+        if written and torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
+            raise ValueError(
+                f"{self.name} writes in place, so it has no gradient, and a tensor requires one; "
+                "call it under torch.no_grad(), or detach the tensor"
+            )
         if tensors and self._kernel_can_take(tensors, written):
             name, kernel_for = _chosen.get() or ("", None)
             device = tensors[0].device
@@ -118,9 +123,10 @@ class Op:
                 else load(self.name, device).kernel
             )
             if kernel is not self.reference:
-                result = kernel(*tree_map_only(Tensor, Tensor.contiguous, arguments))
+                result = kernel(*map(_contiguous, arguments))
                 if result is not NotImplemented:
-                    torch.autograd.graph.increment_version(written)
+                    if written:
+                        torch.autograd.graph.increment_version(written)
                     return result
         return self._run_reference(*arguments)
 
@@ -138,7 +144,19 @@ _libraries: dict[str, torch.library.Library] = {}
 
 
 def _tensors_in(arguments: Sequence[Any]) -> list[Tensor]:
-    return [each for each in tree_leaves(list(arguments)) if isinstance(each, Tensor)]
+    """A schema nests tensors one list deep, and pytree would cost more than a small kernel."""
+    return [
+        each
+        for argument in arguments
+        for each in (argument if isinstance(argument, list | tuple) else (argument,))
+        if isinstance(each, Tensor)
+    ]
+
+
+def _contiguous(argument: Any) -> Any:
+    if isinstance(argument, list):
+        return list(map(_contiguous, argument))
+    return argument.contiguous() if isinstance(argument, Tensor) else argument
 
 
 def _parse(schema: str) -> Any:
@@ -151,6 +169,8 @@ def _parse(schema: str) -> Any:
         raise refuse("it needs a namespace, and no overload name")
     if any(each.alias_info for each in parsed.returns):
         raise refuse("a result may not alias an argument; an in-place op returns ()")
+    if any(each.kwarg_only and "Tensor" in str(each.type) for each in parsed.arguments):
+        raise refuse("a tensor may not come after the *")
     return parsed
 
 
