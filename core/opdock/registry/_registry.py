@@ -129,7 +129,7 @@ def backend_for(device_type: str) -> Backend | None:
         return choose(_probe(list(_plugin_slots().values())), device_type).backend
 
 
-def ask(name: str, hook: str, *, isolated: bool = True, **arguments: Any) -> Any:
+def ask(name: str, hook: str, /, *, isolated: bool = True, **arguments: Any) -> Any:
     """Call one hook of one backend. A fault marks the backend broken, and raises."""
     with _lock():
         slot = _slot(name)
