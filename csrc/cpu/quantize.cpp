@@ -1,0 +1,111 @@
+// Quantizes a batch of groups at a time: their extremes, all their scales in one vector, and then
+// their codes, while the values are still in the cache.
+#include <opdock/parallel.h>
+#include <opdock/quantize.h>
+
+#include "codes.h"
+#include "extremes.h"
+
+using namespace opdock;
+
+namespace {
+
+using Encodings = Encoding<Floats, Words>;
+constexpr i64 kBatchElements = 4096, kGrainElements = 32768;
+
+// Gives each group of the elements [begin, end) a lane.
+template <class I>
+__attribute__((noinline)) Encodings measure(const Quantization& q, i64 group, i64 begin, i64 end) {
+  I lows[kLanes] = {}, highs[kLanes] = {};
+  int lanes = 0;
+  for (i64 i = begin; i < end; i += q.group_size, ++lanes)
+    find_extremes(q.values + i * sizeof(I), lesser(q.group_size, end - i), lows[lanes], highs[lanes]);
+  const DType dtype = sizeof(I) == 4 ? DType::f32 : q.dtype == 1 ? DType::bf16 : DType::f16;
+  const Floats low = load(reinterpret_cast<char*>(lows), 0, dtype);
+  const Floats high = load(reinterpret_cast<char*>(highs), 0, dtype);
+  Floats scales, offsets;
+  const Encodings all = encoding_of<Floats, Words>(low, high, int(q.bits), !q.offsets, scales, offsets);
+  __builtin_memcpy(q.scales + group * 4, &scales, lanes * 4);
+  if (q.offsets) __builtin_memcpy(q.offsets + group * 4, &offsets, lanes * 4);
+  return all;
+}
+
+struct Rounding {
+  bool is_stochastic;
+  float top;
+  u32 key;
+};
+
+template <int kBits>
+OPDOCK_INLINE void encode_stride(const char* values, DType dtype, u8* to, i64 element,
+                                 const Encodings& encoding, Rounding rounding) {
+  Words codes[2];
+  OPDOCK_UNROLL for (int k = 0; k < 2; ++k) {
+    const Floats x = load(values, k * kLanes, dtype);
+    const Words elements = lane_indices() + u32(element + k * kLanes);
+    codes[k] = rounding.is_stochastic ? encode_stochastically(x, encoding, rounding.top - Floats{},
+                                                              noise(rounding.key, elements))
+                                      : encode(x, encoding);
+  }
+  store_codes<kBits>(to, codes);
+}
+
+// The last few elements of a thread's range go through the stack, so nothing outside is touched.
+__attribute__((noinline)) void encode_tail(const Quantization& q, i64 first, i64 count,
+                                           const Encodings encoding, Rounding rounding) {
+  const DType dtype = DType(q.dtype);
+  char values[4 * kCodes] = {};
+  u8 codes[kCodes];
+  __builtin_memcpy(values, q.values + first * size_of(dtype), count * size_of(dtype));
+  if (q.bits == 8) encode_stride<8>(values, dtype, codes, first, encoding, rounding);
+  else encode_stride<4>(values, dtype, codes, first, encoding, rounding);
+  if (q.bits == 4 && count % 2) codes[count / 2] &= 15;
+  __builtin_memcpy(q.codes + code_bytes(first, int(q.bits)), codes, code_bytes(count, int(q.bits)));
+}
+
+// A stride may run past its group, up to `limit`: the groups that follow write over it.
+template <DType kType, int kBits, bool kStochastic>
+void encode_batch(const Quantization& q, i64 begin, i64 end, i64 limit, const Encodings& all) {
+  const char* const values = q.values;
+  u8* const codes = q.codes;
+  const i64 group_size = q.group_size, ahead = lesser(end - begin, kBatchElements);
+  const Rounding rounding{kStochastic, float(top_code(kBits, !q.offsets)), kStochastic ? key_of(q.seed) : 0};
+  for (int lane = 0; begin < end; begin += group_size, ++lane) {
+    const Encodings encoding{all.shrink[lane] - Floats{}, all.origin[lane] - Floats{},
+                             all.per_step[lane] - Floats{}, all.mask[lane] + Words{}};
+    const i64 stop = lesser(begin + group_size, end), whole = lesser(stop, limit - kCodes + 1);
+    i64 i = begin;
+    for (; i < whole; i += kCodes) {
+      prefetch(values, i + ahead, kType);  // the next batch arrives while this one is encoded
+      encode_stride<kBits>(values + i * size_of(kType), kType, codes + (kBits == 8 ? i : i >> 1), i,
+                           encoding, rounding);
+    }
+    if (i < stop) encode_tail(q, i, stop - i, encoding, rounding);
+  }
+}
+
+template <DType kType>
+auto batch_encoder(const Quantization& q) {
+  if (q.seed) return q.bits == 8 ? encode_batch<kType, 8, true> : encode_batch<kType, 4, true>;
+  return q.bits == 8 ? encode_batch<kType, 8, false> : encode_batch<kType, 4, false>;
+}
+
+}  // namespace
+
+OPDOCK_EXPORT void opdock_quantize(const Threads* threads, const Quantization* arguments) {
+  const Quantization q = *arguments;
+  const DType dtype = DType(q.dtype);
+  const auto measure_batch = dtype == DType::f32 ? measure<i32> : measure<short>;
+  const auto encode_batch = dtype == DType::f32    ? batch_encoder<DType::f32>(q)
+                            : dtype == DType::bf16 ? batch_encoder<DType::bf16>(q)
+                                                   : batch_encoder<DType::f16>(q);
+  const i64 batch = lesser(kLanes, (kBatchElements - 1) / q.group_size + 1);
+  const i64 grain = (kGrainElements - 1) / q.group_size + 1;
+  parallel_for(*threads, group_count(q), grain, [&](i64 group, i64 last) {
+    const i64 limit = lesser(last * q.group_size, q.count);
+    for (; group < last; group += batch) {
+      const i64 begin = group * q.group_size, end = lesser(begin + batch * q.group_size, limit);
+      encode_batch(q, begin, end, limit, measure_batch(q, group, begin, end));
+    }
+  });
+}

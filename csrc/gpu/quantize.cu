@@ -1,0 +1,134 @@
+// A team of threads takes each group. It reads the group twice, the second time from the cache.
+#include <opdock/quantize.h>
+
+#include "memory.h"
+
+using namespace opdock;
+
+namespace {
+
+constexpr int kOctet = 8;  // the elements that a thread takes at once
+
+// Of floats as `in_order` gives them.
+struct Extremes {
+  i32 low = 0x7fffffff, high = -0x7fffffff - 1;
+
+  OPDOCK_INLINE void include(i32 least, i32 most) {
+    low = least < low ? least : low;
+    high = most > high ? most : high;
+  }
+};
+
+// A power of two that fits in any warp, or the whole block.
+OPDOCK_INLINE int team_size(i64 group_size) {
+  if (group_size >= kOctet * kThreads) return kThreads;
+  int size = 1;
+  while (size < 32 && size * kOctet < group_size) size *= 2;
+  return size;
+}
+
+// Every thread of the block must call this.
+OPDOCK_INLINE Extremes of_team(Extremes found, int team) {
+  OPDOCK_SHARED i32 lows[kThreads / 32], highs[kThreads / 32];
+  for (int mask = 1; mask < team && mask < warp_size(); mask *= 2)
+    found.include(i32(shuffle_xor(u32(found.low), mask)), i32(shuffle_xor(u32(found.high), mask)));
+  if (team < kThreads) return found;
+  const int warp = thread_index() / warp_size();
+  if (thread_index() % warp_size() == 0) lows[warp] = found.low, highs[warp] = found.high;
+  sync_block();
+  for (int other = 0; other < kThreads / warp_size(); ++other) found.include(lows[other], highs[other]);
+  sync_block();  // before the next group's are written
+  return found;
+}
+
+// One thread's share of a group: N elements from `first` on, and every `stride` after them.
+struct Share {
+  i64 first, end;
+  int stride;
+};
+
+template <int N>
+OPDOCK_INLINE void scan(const Quantization& q, Share share, Extremes& found) {
+  for (i64 i = share.first; i < share.end; i += share.stride) {
+    float x[N];
+    load(q.values, i, DType(q.dtype), x);
+    OPDOCK_UNROLL for (int k = 0; k < N; ++k) {
+      const i32 key = in_order<32>(bit_cast<i32>(x[k]));
+      found.include(key, key);
+    }
+  }
+}
+
+struct Encoder {
+  Encoding<float, u32> encoding;
+  bool is_stochastic;
+  float top;
+  u32 key;
+
+  OPDOCK_INLINE u32 operator()(float x, i64 element) const {
+    return is_stochastic ? encode_stochastically(x, encoding, top, noise(key, u32(element)))
+                         : encode(x, encoding);
+  }
+};
+
+OPDOCK_INLINE void write_octets(const Quantization& q, Share share, const Encoder& encoder) {
+  const int bits = int(q.bits);
+  for (i64 i = share.first; i < share.end; i += share.stride) {
+    float x[kOctet];
+    u32 halves[2] = {};
+    load(q.values, i, DType(q.dtype), x);
+    OPDOCK_UNROLL for (int k = 0; k < kOctet; ++k) halves[k / 4] |= encoder(x[k], i + k) << (k % 4 * bits);
+    if (bits == 8) *reinterpret_cast<u64*>(q.codes + i) = u64(halves[1]) << 32 | halves[0];
+    else *reinterpret_cast<u32*>(q.codes + (i >> 1)) = halves[1] << 16 | halves[0];
+  }
+}
+
+// For what cannot be read 16 bytes at a time. A thread writes whole bytes.
+OPDOCK_INLINE void write_bytes(const Quantization& q, Share share, const Encoder& encoder) {
+  const bool is_pair = q.bits == 4;
+  for (i64 i = share.first; i < share.end; i += share.stride) {
+    float x[1];
+    load(q.values, i, DType(q.dtype), x);
+    u32 byte = encoder(x[0], i);
+    if (is_pair && i + 1 < share.end) {
+      load(q.values, i + 1, DType(q.dtype), x);
+      byte |= encoder(x[0], i + 1) << 4;
+    }
+    q.codes[i >> is_pair] = u8(byte);
+  }
+}
+
+}  // namespace
+
+OPDOCK_KERNEL opdock_quantize(const Quantization q) {
+  const int team = team_size(q.group_size), teams = kThreads / team, member = thread_index() % team;
+  const int bits = int(q.bits), in_a_byte = bits == 4 ? 2 : 1;
+  const bool symmetric = !q.offsets;
+  const bool is_aligned = q.group_size % kOctet == 0 && (u64(q.values) | u64(q.codes)) % 16 == 0;
+  const u32 key = key_of(q.seed);
+  const i64 groups = group_count(q);
+  for (i64 first = i64(block_index()) * teams; first < groups; first += i64(block_count()) * teams) {
+    // A team beyond the last group has an empty one, and still joins the shuffles.
+    const i64 group = first + thread_index() / team;
+    const i64 begin = lesser(group * q.group_size, q.count), end = lesser(begin + q.group_size, q.count);
+    const i64 rest = is_aligned ? end - ((end - begin) & (kOctet - 1)) : begin;
+    const Share octets{begin + member * kOctet, rest, team * kOctet};
+
+    Extremes found;
+    scan<kOctet>(q, octets, found);
+    scan<1>(q, {rest + member, end, team}, found);
+    found = of_team(found, team);
+
+    float scale, offset;
+    const float low = bit_cast<float>(in_order<32>(found.low));
+    const float high = bit_cast<float>(in_order<32>(found.high));
+    const Encoder encoder{encoding_of<float, u32>(low, high, bits, symmetric, scale, offset),
+                          q.seed != nullptr, float(top_code(bits, symmetric)), key};
+    if (member == 0 && group < groups) {
+      reinterpret_cast<float*>(q.scales)[group] = scale;
+      if (!symmetric) reinterpret_cast<float*>(q.offsets)[group] = offset;
+    }
+    write_octets(q, octets, encoder);
+    write_bytes(q, {rest + member * in_a_byte, end, team * in_a_byte}, encoder);
+  }
+}
