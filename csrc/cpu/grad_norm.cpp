@@ -67,11 +67,7 @@ OPDOCK_EXPORT double opdock_grad_norm(const Threads* threads, const Table* table
     const double sum = dtype == DType::f32    ? sum_of_squares(data, DType::f32, end - begin)
                        : dtype == DType::bf16 ? sum_of_squares(data, DType::bf16, end - begin)
                                               : sum_of_squares(data, DType::f16, end - begin);
-    double seen, next;
-    __atomic_load(&total, &seen, __ATOMIC_RELAXED);
-    do next = seen + sum;
-    while (!__atomic_compare_exchange(&total, &seen, &next, true, __ATOMIC_RELAXED,
-                                      __ATOMIC_RELAXED));
+    add_atomically(total, sum);
   });
   return total;
 }

@@ -10,6 +10,7 @@ namespace opdock {
 struct StepOptions {
   float grad_factor;  // unscaling, clipping and `maximize`, in one
   i32 stochastic;
+  const double* rate_factors;  // null, or one for each row
 };
 
 // Two vectors at a time, so that one's square root and division hide behind the other's work.
@@ -25,6 +26,47 @@ struct Piece {
   bool stochastic;
   u32 key;
 };
+
+template <class Maths>
+OPDOCK_INLINE Piece<Maths> piece_of(const Table& table, i64 row, i64 first, const StepOptions& step,
+                                    const typename Maths::Options& options) {
+  Piece<Maths> piece{};
+  const RowKind kind = piece.kind = table.kinds[row];
+  piece.param = table.param(row) + first * size_of(kind.param);
+  piece.grad = table.grads[row] + first * size_of(kind.grad);
+  piece.states = Maths::state_count(options);
+  for (int s = 0; s < piece.states; ++s)
+    piece.state[s] = table.state(row, s) + first * size_of(kind.state);
+  piece.first = first;
+  // A NaN's payload could carry into the sign in store_bf16_pairs.
+  piece.grad_factor = step.grad_factor == step.grad_factor ? step.grad_factor : __builtin_nanf("");
+  piece.stochastic = step.stochastic && (kind.param != DType::f32 || kind.state != DType::f32);
+  piece.key = noise_key(kind.place, next_step(table.step(row)));
+  return piece;
+}
+
+// Fewer than kStride elements, copied into a full stride so that nothing outside them is touched.
+template <class Maths>
+struct Staged {
+  char buffers[2 + Maths::kMostStates][4 * kStride] = {};
+  Piece<Maths> piece;
+
+  Staged(const Piece<Maths>& from, i64 count) : piece(from) {
+    const auto stage = [&](int slot, char*& data, DType dtype) {
+      data = static_cast<char*>(__builtin_memcpy(buffers[slot], data, count * size_of(dtype)));
+    };
+    stage(0, piece.param, piece.kind.param);
+    stage(1, piece.grad, piece.kind.grad);
+    for (int s = 0; s < piece.states; ++s) stage(2 + s, piece.state[s], piece.kind.state);
+  }
+};
+
+template <class Maths>
+OPDOCK_INLINE void prefetch_row(const Piece<Maths>& piece, i64 i) {
+  prefetch(piece.param, i, piece.kind.param);
+  prefetch(piece.grad, i, piece.kind.grad);
+  OPDOCK_UNROLL for (int s = 0; s < Maths::kUsualStates; ++s) prefetch(piece.state[s], i, piece.kind.state);
+}
 
 template <class Maths>
 OPDOCK_INLINE void update_values(const Maths& maths, const Piece<Maths>& piece, Words element,
@@ -86,9 +128,7 @@ OPDOCK_INLINE bool update_if_it_is(const Maths maths, Piece<Maths> piece, i64 co
   const i64 half = (count / kStride + 1) / 2 * kStride;
   for (i64 start = 0; start < half; start += kStride) {
     OPDOCK_NO_UNROLL for (i64 i = start; i < count; i += half) {
-      prefetch(piece.param, i, kParam);
-      prefetch(piece.grad, i, kParam);
-      OPDOCK_UNROLL for (int s = 0; s < Maths::kUsualStates; ++s) prefetch(piece.state[s], i, kState);
+      prefetch_row(piece, i);
       if constexpr (kState == DType::bf16) update_bf16_stride(maths, piece, i);
       else update_stride(maths, piece, i);
     }
@@ -107,52 +147,26 @@ __attribute__((noinline)) void update_piece(const Maths maths, const Piece<Maths
   for (i64 i = 0; i < count; i += kStride) update_stride(maths, piece, i);
 }
 
-// Fewer than kStride elements go through a full stride on the stack, so nothing outside is touched.
 template <class Maths>
 void update_tail(const Maths& maths, const Piece<Maths>& piece, i64 count) {
-  char buffers[2 + Maths::kMostStates][4 * kStride] = {};
-  const i64 param_bytes = count * size_of(piece.kind.param);
-  const i64 state_bytes = count * size_of(piece.kind.state);
-  const auto stage = [&](int slot, const char* from, i64 bytes) {
-    return static_cast<char*>(__builtin_memcpy(buffers[slot], from, bytes));
-  };
-  Piece<Maths> staged = piece;
-  staged.param = stage(0, piece.param, param_bytes);
-  staged.grad = stage(1, piece.grad, count * size_of(piece.kind.grad));
-  for (int s = 0; s < piece.states; ++s) staged.state[s] = stage(2 + s, piece.state[s], state_bytes);
-  update_piece(maths, staged, kStride);
-  __builtin_memcpy(piece.param, staged.param, param_bytes);
+  Staged<Maths> staged(piece, count);
+  update_piece(maths, staged.piece, kStride);
+  __builtin_memcpy(piece.param, staged.piece.param, count * size_of(piece.kind.param));
   for (int s = 0; s < piece.states; ++s)
-    __builtin_memcpy(piece.state[s], staged.state[s], state_bytes);
+    __builtin_memcpy(piece.state[s], staged.piece.state[s], count * size_of(piece.kind.state));
 }
 
 template <class Maths>
-void run_optimizer(const Threads& threads, const Table& table, const StepOptions& step_options,
+void run_optimizer(const Threads& threads, const Table& table, const StepOptions& step,
                    const typename Maths::Options& options) {
-  // A NaN's payload could carry into the sign in store_bf16_pairs.
-  const float given = step_options.grad_factor, factor = given == given ? given : __builtin_nanf("");
   for_each_piece(threads, table, [&](i64 row, i64 begin, i64 end) {
-    const RowKind kind = table.kinds[row];
-    const u32 step = next_step(table.step(row));
-    const Maths maths(options, step);
-    const bool is_narrow = kind.param != DType::f32 || kind.state != DType::f32;
-    const auto piece_at = [&](i64 first) {
-      Piece<Maths> piece{};
-      piece.param = table.param(row) + first * size_of(kind.param);
-      piece.grad = table.grads[row] + first * size_of(kind.grad);
-      piece.states = Maths::state_count(options);
-      for (int s = 0; s < piece.states; ++s)
-        piece.state[s] = table.state(row, s) + first * size_of(kind.state);
-      piece.first = first;
-      piece.kind = kind;
-      piece.grad_factor = factor;
-      piece.stochastic = step_options.stochastic && is_narrow;
-      piece.key = noise_key(kind.place, step);
-      return piece;
-    };
+    typename Maths::Options own = options;
+    if (step.rate_factors) own.lr *= step.rate_factors[row];
+    if (own.lr != own.lr) own.lr = __builtin_nan("");  // with no payload, as in piece_of
+    const Maths maths(own, next_step(table.step(row)));
     const i64 tail = (end - begin) % kStride;
-    update_piece(maths, piece_at(begin), end - begin - tail);
-    if (tail) update_tail(maths, piece_at(end - tail), tail);
+    update_piece(maths, piece_of<Maths>(table, row, begin, step, options), end - begin - tail);
+    if (tail) update_tail(maths, piece_of<Maths>(table, row, end - tail, step, options), tail);
   });
   for (i64 row = 0; row < table.rows; ++row) table.step(row) = float(next_step(table.step(row)));
 }

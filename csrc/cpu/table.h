@@ -19,6 +19,13 @@ struct Table {
   char* state(i64 row, int which) const { return written[(2 + which) * rows + row]; }
 };
 
+inline void add_atomically(double& total, double x) {
+  double seen, next;
+  __atomic_load(&total, &seen, __ATOMIC_RELAXED);
+  do next = seen + x;
+  while (!__atomic_compare_exchange(&total, &seen, &next, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED));
+}
+
 // Calls body(row, begin, end) on pieces that cover every tensor.
 template <class Body>
 void for_each_piece(const Threads& threads, const Table& table, const Body& body) {

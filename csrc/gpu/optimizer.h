@@ -23,8 +23,9 @@ struct alignas(64) Prepared {
 template <class Maths>
 struct PrepareArguments {
   Prepared<Maths>* prepared;
+  const double* rate_factors;  // null, or one for each row
   Scalar lr, grad_factor, skip;
-  i64 rows;
+  i32 rows, advance;
   float* steps[kThreads];
   u32 places[kThreads];
   typename Maths::Options options;
@@ -46,11 +47,20 @@ OPDOCK_INLINE void prepare(const PrepareArguments<Maths>& a) {
   const int row = thread_index();
   if (row >= a.rows) return;
   typename Maths::Options options = a.options;
-  options.lr = a.lr.get();
+  options.lr = a.lr.get() * (a.rate_factors ? a.rate_factors[row] : 1.0);
   const u32 step = next_step(*a.steps[row]);
   const bool skip = a.skip.get() != 0;
   a.prepared[row] = {Maths(options, step), float(a.grad_factor.get()), noise_key(a.places[row], step), skip};
-  if (!skip) *a.steps[row] = float(step);
+  if (a.advance && !skip) *a.steps[row] = float(step);
+}
+
+// The row, with its addresses moved on to the element `first`.
+OPDOCK_INLINE Row<kOptimizerAddresses> advanced(Row<kOptimizerAddresses> row, i64 first, int states) {
+  const RowKind kind = row.kind;
+  OPDOCK_UNROLL for (int i = 0; i < kOptimizerAddresses; ++i)
+    if (i < 2 + states)
+      row.data[i] += per_thread(first) * size_of(i == 0 ? kind.param : i == 1 ? kind.grad : kind.state);
+  return row;
 }
 
 // Callers pass constants for `kind`, `states` and `stochastic` where they can, to fold branches.
@@ -85,13 +95,10 @@ OPDOCK_INLINE void update(const UpdateArguments<Maths>& a) {
     const int r = a.table.row_of(chunk);
     const Prepared<Maths> prepared = a.prepared[per_thread(r)];
     if (prepared.skip) continue;
-    Row<kOptimizerAddresses> row = a.table.row[r];
-    const RowKind kind = row.kind;
     const i64 first = a.table.first_element(r, chunk);
-    const Span span = span_of(row, first);
-    OPDOCK_UNROLL for (int i = 0; i < kOptimizerAddresses; ++i)
-      if (i < 2 + a.states)
-        row.data[i] += per_thread(first) * size_of(i == 0 ? kind.param : i == 1 ? kind.grad : kind.state);
+    const Span span = span_of(a.table.row[r], first);
+    const auto row = advanced(a.table.row[r], first, a.states);
+    const RowKind kind = row.kind;
     constexpr RowKind all_f32{DType::f32, DType::f32, DType::f32, 0, 0};
     // Four floats a thread, so that a warp's accesses are one unbroken run.
     if (kind.param == DType::f32 && kind.grad == DType::f32 && kind.state == DType::f32)

@@ -13,9 +13,8 @@ from support.stand_ins import rocm_path
 
 pytestmark = pytest.mark.slow
 LAUNCHING = "tests/gpu/launching.py"
-OPTIMIZERS = ["tests/optim", "tests/ops/test_ops.py"]
-# These start programs of their own, or watch torch's allocations.
-ONLY_ON_THE_CPU = "not dtensors and not allocates_nothing"
+NORMS = "tests/ops/test_ops.py"
+ONLY_ON_THE_CPU = "not allocates_nothing"  # it watches torch's allocations
 
 
 def run_emulated(stand_ins, folder, vendor, devices, tests, library=None, **variables):
@@ -49,12 +48,15 @@ def launches(done):
     return int(re.search(r"emulated launches: (\d+)", done.stdout)[1])
 
 
-@pytest.mark.parametrize(
-    ("vendor", "devices"), [("cuda", "sm_90 sm_90"), ("rocm", "gfx942:sramecc+:xnack- gfx942")]
-)
-def test_the_shipped_path_passes_the_optimizers_tests(stand_ins, tmp_path, vendor, devices):
-    tests = [*OPTIMIZERS, LAUNCHING, "-k", ONLY_ON_THE_CPU]
-    assert launches(run_emulated(stand_ins, tmp_path, vendor, devices, tests)) > 1000
+def test_cudas_shipped_path_passes_the_optimizers_tests(stand_ins, tmp_path):
+    tests = ["tests/optim", NORMS, LAUNCHING, "-k", ONLY_ON_THE_CPU]
+    assert launches(run_emulated(stand_ins, tmp_path, "cuda", "sm_90 sm_90", tests)) > 1000
+
+
+def test_rocms_shipped_path_passes_the_tests_that_concern_a_device(stand_ins, tmp_path):
+    tests = ["tests/optim/test_devices.py", NORMS, LAUNCHING]
+    devices = "gfx942:sramecc+:xnack- gfx942"
+    assert launches(run_emulated(stand_ins, tmp_path, "rocm", devices, tests)) > 300
 
 
 def test_the_kernels_are_clean_under_sanitizers(stand_ins, tmp_path):

@@ -4,52 +4,63 @@ import pytest
 import torch
 
 import opdock
-from support.training import DTYPES, adamw, checked_step, give_gradients, parameters, randn, train
+from support.training import (
+    DTYPES,
+    VISIBLE,
+    adamw,
+    checked_step,
+    give_gradients,
+    make,
+    parameters,
+    randn,
+    train,
+)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
     device = torch.empty(0, device=request.param).device
-    assert opdock.ops.load("adam", device).native
-    assert opdock.ops.load("grad_norm", device).native
+    for op in ("adam", "adagrad", "lion", "lamb", "grad_norm"):
+        assert opdock.ops.load(op, device).native
     monkeypatch.setattr(
         "opdock.ops._step._reference_row", lambda *_: pytest.fail("the reference ran")
     )
     return device
 
 
+@pytest.mark.parametrize("kind", VISIBLE)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     "options",
-    [
-        {},
-        {"amsgrad": True, "stochastic_rounding": True},
-        {"state_dtype": torch.float32, "maximize": True},
-    ],
+    [{}, {"stochastic_rounding": True}, {"state_dtype": torch.float32, "maximize": True}],
     ids=str,
 )
-def test_every_length_and_alignment(device, dtype, options):
+def test_every_length_and_alignment(device, kind, dtype, options):
+    if kind == "AdamW" and "stochastic_rounding" in options:
+        options = options | {"amsgrad": True}
     params = parameters([(), 0, 3, 7, 8, 9, 1023, 4095, 4096, 4097, 12_301], dtype, device)
     params.append(randn(5001, dtype).to(device)[1:])
-    optimizer = adamw(params, max_grad_norm=30.0, **options)
+    optimizer = make(kind, params, max_grad_norm=30.0, **options)
     for seed in range(2):
         give_gradients(params, seed)
         checked_step(optimizer)
 
 
-def test_more_tensors_than_a_launch_holds_and_more_chunks_than_a_grid(device):
+@pytest.mark.parametrize("kind", ["AdamW", "Lamb"])
+def test_more_tensors_than_a_launch_holds_and_more_chunks_than_a_grid(device, kind):
     lengths = [0] * 70 + [index % 11 for index in range(300)] + [300_000]
     params = parameters(lengths, device=device)
-    optimizer = adamw(params, max_grad_norm=30.0)
+    optimizer = make(kind, params, max_grad_norm=30.0)
     for seed in range(2):
         give_gradients(params, seed)
         params[100 + seed].grad = None
         checked_step(optimizer)
 
 
-def test_one_optimizer_may_span_devices(device):
+@pytest.mark.parametrize("kind", ["AdamW", "Lamb"])
+def test_one_optimizer_may_span_devices(device, kind):
     params = [*parameters([5000], device=device), *parameters([70])]
-    optimizer = adamw(params, max_grad_norm=1.0)
+    optimizer = make(kind, params, max_grad_norm=1.0)
     for seed in range(2):
         give_gradients(params, seed)
         checked_step(optimizer)
@@ -64,8 +75,9 @@ def test_state_follows_a_model_that_moves(device):
     assert optimizer.state[param]["step"].item() == 2
 
 
-def test_a_step_that_a_scaler_skips_changes_nothing(device):
-    optimizer = adamw(parameters([5000], device=device))
+@pytest.mark.parametrize("kind", VISIBLE)
+def test_a_step_that_a_scaler_skips_changes_nothing(device, kind):
+    optimizer = make(kind, parameters([5000], device=device))
     (param,) = train(optimizer, [0])
     before = [each.clone() for each in (param, *optimizer.state[param].values())]
     optimizer.grad_scale = optimizer.found_inf = torch.ones((), device=device)

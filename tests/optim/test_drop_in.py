@@ -218,22 +218,3 @@ def test_a_step_on_dense_tensors_allocates_nothing_of_their_size(dtype):
     with Watch():
         optimizer.step()
     assert max(sizes) == 1
-
-
-def test_dtensors_never_reach_a_kernel(site):
-    site.run("""
-        import warnings; warnings.simplefilter("ignore")
-        import torch, torch.distributed as dist, opdock
-        from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-        mesh = init_device_mesh("cpu", (1,))
-        plain, gradient = torch.randn(9, 4), torch.randn(9, 4)
-        spread = distribute_tensor(plain.clone(), mesh, [Shard(0)])
-        plain.grad, spread.grad = gradient, distribute_tensor(gradient, mesh, [Shard(0)])
-        for param in (plain, spread):
-            optimizer = opdock.optim.AdamW([param], lr=0.1, eps=0.1, max_grad_norm=1.0)
-            optimizer.step(), optimizer.step()
-        torch.testing.assert_close(spread.full_tensor(), plain)
-        assert type(optimizer.state[spread]["exp_avg"]) is type(spread)
-        dist.destroy_process_group()
-    """, GLOO_SOCKET_IFNAME="lo", OPDOCK_CACHE_DIR=opdock.build.cache_folder())  # fmt: skip

@@ -1,10 +1,20 @@
-"""Parameters, and torch's unfused float64 Adam as the oracle for ours."""
+"""Parameters, and torch's unfused float64 optimizers as the oracles for ours."""
 
 import torch
 
 import opdock
+from opdock.testing._cases import _foreach
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+ORACLES = {name: getattr(torch.optim, name) for name in ("Adam", "AdamW", "Adagrad")}
+ORACLES |= {"Lion": _foreach.Lion, "Lamb": _foreach.Lamb}
+# Large enough to show in 16 bits. Lion's betas are exact, so that a sign near zero is too.
+VISIBLE = {
+    "AdamW": {"lr": 0.1, "weight_decay": 0.2, "eps": 1e-3},
+    "Adagrad": {"lr": 0.1, "weight_decay": 0.2, "eps": 0.1, "lr_decay": 0.5},
+    "Lion": {"lr": 0.1, "weight_decay": 0.2, "betas": (0.5, 0.75)},
+    "Lamb": {"lr": 0.1, "weight_decay": 0.2, "eps": 1e-2},
+}
 
 
 def randn(shape, dtype=torch.float32, seed=0):
@@ -56,13 +66,11 @@ def checked_step(optimizer):
         for param in group["params"]:
             twins[param] = wide(param)
             twins[param].grad = None if param.grad is None else wide(param.grad)
-        names = ("lr", "betas", "eps", "weight_decay", "amsgrad", "maximize")
-        groups.append({name: group[name] for name in names})
+        groups.append(group | {"foreach": False, "fused": None})
         groups[-1]["params"] = [twins[param] for param in group["params"]]
         if group.get("max_grad_norm"):
             clipped += groups[-1]["params"]
-    decoupled = optimizer.defaults["decoupled_weight_decay"]
-    oracle = (torch.optim.AdamW if decoupled else torch.optim.Adam)(groups, foreach=False)
+    oracle = ORACLES[type(optimizer).__name__](groups)
     for param, state in optimizer.state.items():
         oracle.state[twins[param]] = {name: wide(value) for name, value in state.items()}
     if clipped:
@@ -75,10 +83,15 @@ def checked_step(optimizer):
         assert optimizer.state.get(param, {}).keys() == oracle.state.get(twin, {}).keys()
         for name, value in optimizer.state.get(param, {}).items():
             assert_rounded(
-                value, oracle.state[twin][name].to(wide(value).dtype), roundings=roundings
+                value,
+                torch.as_tensor(oracle.state[twin][name]).to(wide(value).dtype),
+                roundings=roundings,
             )
 
 
+def make(kind, params, **options):
+    return getattr(opdock.optim, kind)(params, **VISIBLE[kind] | options)
+
+
 def adamw(params, **options):
-    """With a rate and decay large enough to show in 16 bits."""
-    return opdock.optim.AdamW(params, **{"lr": 0.1, "weight_decay": 0.2, "eps": 1e-3, **options})
+    return make("AdamW", params, **options)

@@ -1,6 +1,6 @@
 """Packs tables for GPU kernels and launches them. Nothing here waits for the device.
 
-The layouts and constants are those of csrc/gpu/table.h and optimizer.h.
+The layouts and constants are those of csrc/gpu/table.h, optimizer.h and measure.h.
 """
 
 import struct
@@ -27,8 +27,42 @@ class _Part(NamedTuple):
     """The rows of one launch."""
 
     first_row: int
+    rows: int
+    chunks: int
     blocks: int
     packed: bytes
+
+
+class _Prepared:
+    """The launches that work out each row's constants, and the memory that these use."""
+
+    def __init__(
+        self,
+        name: str,
+        table: TensorTable,
+        step: StepOptions,
+        lr: float | Tensor,
+        options: bytes,
+        advance: bool,
+    ) -> None:
+        device, rows = table.device, len(table)
+        # Once the launches are queued, torch's allocator keeps these for the stream's work.
+        self._memory = torch.empty((rows + 1) * _PREPARED_BYTES, dtype=torch.uint8, device=device)
+        numbers = (lr, step.grad_factor, 0.0 if step.skip is None else step.skip)
+        self._numbers = [_on(device, number) for number in numbers]
+        scalars = b"".join(map(_pack_scalar, self._numbers))
+        self.launches = []
+        for first in range(0, rows, THREADS):
+            steps = table.written_addresses[rows + first : rows + min(first + THREADS, rows)]
+            rates = 0 if step.rate_factors is None else step.rate_factors.data_ptr() + 8 * first
+            head = struct.pack("PP48sii", self.at(first), rates, scalars, len(steps), advance)
+            places = array("I", table.places[first : first + THREADS])
+            tail = _padded(steps) + _padded(places) + bytes(8) + options
+            self.launches.append((f"{name}_prepare", 1, head + tail))
+
+    def at(self, row: int) -> int:
+        start = self._memory.data_ptr()
+        return start + -start % _PREPARED_BYTES + row * _PREPARED_BYTES
 
 
 class DeviceLibrary:
@@ -38,29 +72,32 @@ class DeviceLibrary:
 
     def optimizer(self, name: str) -> Callable[..., None]:
         def run(table: TensorTable, step: StepOptions, lr: float | Tensor, options: bytes) -> None:
-            device, rows = table.device, len(table)
-            params, steps, *states = _columns(table.written_addresses, rows)
-            # torch's allocator keeps these for this stream's work, even once they are dropped.
-            prepared = torch.empty((rows + 1) * _PREPARED_BYTES, dtype=torch.uint8, device=device)
-            numbers = (lr, step.grad_factor, 0.0 if step.skip is None else step.skip)
-            held = [_on(device, number) for number in numbers]
-            scalars = b"".join(map(_pack_scalar, held))
-            start = prepared.data_ptr() + -prepared.data_ptr() % _PREPARED_BYTES
-
-            launches = []
-            for first in range(0, rows, THREADS):
-                some = steps[first : first + THREADS]
-                head = struct.pack("P48sq", start + first * _PREPARED_BYTES, scalars, len(some))
-                places = array("I", table.places[first : first + THREADS])
-                tail = _padded(some) + _padded(places) + bytes(8) + options
-                launches.append((f"{name}_prepare", 1, head + tail))
-            for part in self._parts(
-                table, [params, table.grad_addresses, *states], 2 + _MOST_STATES
-            ):
-                address = start + part.first_row * _PREPARED_BYTES
-                head = struct.pack("Pii", address, len(states), step.stochastic_rounding)
+            prepared = _Prepared(name, table, step, lr, options, advance=True)
+            states = len(table.written_addresses) // len(table) - 2
+            launches = list(prepared.launches)
+            for part in self._optimizer_parts(table):
+                head = struct.pack(
+                    "Pii", prepared.at(part.first_row), states, step.stochastic_rounding
+                )
                 launches.append((name, part.blocks, head + part.packed))
-            self._module.launch(device.index or 0, launches)
+            self._module.launch(table.device.index or 0, launches)
+
+        return run
+
+    def measure(self, name: str) -> Callable[..., Tensor]:
+        def run(table: TensorTable, step: StepOptions, options: bytes) -> Tensor:
+            prepared = _Prepared(name, table, step, 0.0, options, advance=False)
+            parts = self._optimizer_parts(table)
+            of_rows = torch.zeros(len(table), 2, dtype=torch.float64, device=table.device)
+            of_chunks = of_rows.new_empty(max((part.chunks for part in parts), default=0), 2)
+            launches = list(prepared.launches)
+            for part in parts:
+                sums = of_chunks.data_ptr(), of_rows.data_ptr() + 16 * part.first_row
+                packed = struct.pack("PPP", prepared.at(part.first_row), *sums) + part.packed
+                launches.append((f"{name}_chunks", part.blocks, packed))
+                launches.append((f"{name}_rows", part.rows, packed))
+            self._module.launch(table.device.index or 0, launches)
+            return of_rows
 
         return run
 
@@ -84,6 +121,10 @@ class DeviceLibrary:
         blocks = blocks or min(-(-size // THREADS), self._most_blocks)
         self._module.launch(device.index or 0, [(name, blocks, packed)])
 
+    def _optimizer_parts(self, table: TensorTable) -> list[_Part]:
+        params, _, *states = _columns(table.written_addresses, len(table))
+        return list(self._parts(table, [params, table.grad_addresses, *states], 2 + _MOST_STATES))
+
     def _parts(
         self, table: TensorTable, addresses: Sequence["array[int]"], slots: int
     ) -> Iterator[_Part]:
@@ -97,8 +138,9 @@ class DeviceLibrary:
         for first in range(0, len(table), per_launch):
             some = words[first * width : (first + per_launch) * width]
             if chunks := some[-width + 1]:
-                packed = struct.pack("q", len(some) // width) + some.tobytes()
-                yield _Part(first, min(chunks, self._most_blocks), packed)
+                rows = len(some) // width
+                packed = struct.pack("q", rows) + some.tobytes()
+                yield _Part(first, rows, chunks, min(chunks, self._most_blocks), packed)
 
 
 def _unaddressed_rows(table: TensorTable, width: int, per_launch: int) -> "array[int]":

@@ -38,8 +38,18 @@ class HostLibrary:
 
         def run(table: TensorTable, step: StepOptions, lr: float, options: bytes) -> None:
             if not step.should_skip():
-                factor = struct.pack("fi", _as_float32(step.grad_factor), step.stochastic_rounding)
-                function(table, factor, struct.pack("d", lr) + options)
+                function(table, _pack(step), struct.pack("d", lr) + options)
+
+        return run
+
+    def measure(self, name: str) -> Callable[..., torch.Tensor]:
+        """The function that `measure` in csrc/cpu/measure.h backs."""
+        function = self._table_function(f"{name}_measure", None)
+
+        def run(table: TensorTable, step: StepOptions, options: bytes) -> torch.Tensor:
+            squares = torch.zeros(len(table), 2, dtype=torch.float64, device="cpu")
+            function(table, _pack(step), bytes(8) + options, ctypes.c_void_p(squares.data_ptr()))
+            return squares
 
         return run
 
@@ -69,7 +79,7 @@ class HostLibrary:
     def _table_function(self, name: str, result: type | None) -> Callable[..., float]:
         holding, releasing = self._functions(name, result)
 
-        def call(table: TensorTable, *arguments: bytes) -> float:
+        def call(table: TensorTable, *arguments: object) -> float:
             arrays = (table.ends, table.kinds, table.grad_addresses, table.written_addresses)
             header = struct.pack("qPPPP", len(table.ends), *(a.buffer_info()[0] for a in arrays))
             function = releasing if table.ends[-1] >= _RELEASE_GIL_FROM else holding
@@ -78,8 +88,10 @@ class HostLibrary:
         return call
 
 
-def _as_float32(value: float | torch.Tensor) -> float:
-    return ctypes.c_float(float(value)).value  # gives infinity where struct would raise
+def _pack(step: StepOptions) -> bytes:
+    factor = ctypes.c_float(float(step.grad_factor)).value  # infinite, where struct would raise
+    rates = 0 if step.rate_factors is None else step.rate_factors.data_ptr()
+    return struct.pack("fiP", factor, step.stochastic_rounding, rates)
 
 
 def _threads() -> bytes:

@@ -2,27 +2,45 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from opdock.errors import OpdockError
 from opdock.ops import _tensors
-from opdock.ops._batch import Batch
+from opdock.ops._batch import Work
+from opdock.ops._shards import local_part
+from opdock.ops._sorting import checked_work
 from opdock.ops._table import Row, StepOptions, TensorTable
 
-#: (parameter, gradient, states, step number) -> (new parameter, new states), changing nothing.
-Maths = Callable[[Tensor, Tensor, list[Tensor], int], tuple[Tensor, list[Tensor]]]
+
+class Values(NamedTuple):
+    """One row as a reference's maths sees it: real, at least fp32, and not to be changed."""
+
+    param: Tensor
+    grad: Tensor  # unscaled, clipped and negated already
+    states: list[Tensor]
+    step: int  # the number of the step being taken
 
 
-def reference_step(table: TensorTable, options: StepOptions, maths: Maths) -> None:
+#: (values, learning rate) -> (new parameter, new states)
+Maths = Callable[[Values, float | Tensor], tuple[Tensor, list[Tensor]]]
+
+
+def reference_step(
+    table: TensorTable, options: StepOptions, lr: float | Tensor, maths: Maths
+) -> None:
     if options.should_skip():
         return
-    for row in table:
-        _reference_row(row, options, maths)
+    if isinstance(lr, Tensor):
+        lr = lr.to(table.device).reshape(())
+    for index, row in enumerate(table):
+        rate = lr if options.rate_factors is None else lr * options.rate_factors[index]
+        _reference_row(row, options, rate, maths)
 
 
-def _reference_row(row: Row, options: StepOptions, maths: Maths) -> None:
+def values_of(row: Row, options: StepOptions) -> Values:
     assert row.step is not None
     param, *states = (_as_real(tensor) for tensor in (row.param, *row.states))
     grad = _as_real(row.grad.resolve_conj())
@@ -33,13 +51,20 @@ def _reference_row(row: Row, options: StepOptions, maths: Maths) -> None:
         factor = factor.to(param.device).reshape(())
     # A differentiable step must not overwrite the values that autograd saves.
     copy = torch.is_grad_enabled()
-    step = 1 if _tensors.holds_no_data(row.step) else min(int(row.step.item()) + 1, 1 << 24)
-    new_param, new_states = maths(
+    return Values(
         param.to(precision, copy=copy),
         grad.to(precision) * factor,
         [state.to(precision, copy=copy) for state in states],
-        step,
+        1 if _tensors.holds_no_data(row.step) else min(int(row.step.item()) + 1, 1 << 24),
     )
+
+
+def _reference_row(row: Row, options: StepOptions, lr: float | Tensor, maths: Maths) -> None:
+    assert row.step is not None
+    param, *states = (_as_real(tensor) for tensor in (row.param, *row.states))
+    values = values_of(row, options)
+    step = values.step
+    new_param, new_states = maths(values, lr)
     if options.stochastic_rounding and _tensors.is_plain(param):
         from opdock.ops import _rounding
 
@@ -60,7 +85,7 @@ def _as_real(tensor: Tensor) -> Tensor:
 
 def check_rounding(params: Sequence[Tensor]) -> None:
     for param in params:
-        if not (_tensors.is_plain(param) or _tensors.holds_no_data(param)):
+        if not (_tensors.is_plain(local_part(param)) or _tensors.holds_no_data(param)):
             raise OpdockError(
                 f"stochastic_rounding needs plain tensors, not {type(param).__name__}.",
                 fix="turn it off for these parameters",
@@ -77,6 +102,12 @@ def number(name: str, value: object, below: float = math.inf, least: float = 0.0
         wanted = f"at least {least:g}" + (f" and below {below:g}" if below < math.inf else "")
         raise ValueError(f"{name} must be {wanted}, not {result}")
     return result
+
+
+def betas(pair: Any) -> tuple[float, float]:
+    if not hasattr(pair, "__len__") or len(pair) != 2:
+        raise TypeError(f"betas must be a pair of numbers, not {pair!r}")
+    return number("betas[0]", pair[0], below=1), number("betas[1]", pair[1], below=1)
 
 
 def learning_rate(value: object) -> float | Tensor:
@@ -107,7 +138,9 @@ def check_capture(rates: Sequence[object], has_new_state: bool = False) -> None:
         )
 
 
-def batch_of_lists(grads: Sequence[Tensor], written: Mapping[str, Sequence[Tensor]]) -> Batch:
+def work_of_lists(
+    grads: Sequence[Tensor], written: Mapping[str, Sequence[Tensor]], sparse: bool = False
+) -> Work:
     """Check an op's lists of tensors. `written` is in the order of a table's columns."""
     for name, column in {"grads": grads, **written}.items():
         if not isinstance(column, list | tuple):
@@ -117,4 +150,4 @@ def batch_of_lists(grads: Sequence[Tensor], written: Mapping[str, Sequence[Tenso
     names = [*written, "grads"]
     tensors = [tensor for column in written.values() for tensor in column]
     table = TensorTable(grads, tensors, range(len(grads)))
-    return Batch(table, lambda row, column: f"{names[column]}[{row}]")
+    return checked_work(table, lambda row, column: f"{names[column]}[{row}]", sparse)

@@ -31,9 +31,18 @@ class StepOptions(NamedTuple):
     grad_factor: float | Tensor = 1.0  # unscaling, clipping and `maximize`, in one
     skip: Tensor | None = None  # not zero: change nothing
     stochastic_rounding: bool = False
+    rate_factors: Tensor | None = None  # fp64, one for each row, on the table's device
 
     def should_skip(self) -> bool:
         return self.skip is not None and bool(self.skip)
+
+    def for_rows(self, indices: list[int], device: torch.device | None = None) -> "StepOptions":
+        """For a table of some of the rows, in their order."""
+        rates = self.rate_factors
+        if rates is None:
+            return self
+        rates = rates if len(indices) == len(rates) else rates[indices]
+        return self._replace(rate_factors=rates.to(device))
 
 
 class TensorTable:
@@ -81,6 +90,16 @@ class TensorTable:
         self.written_addresses = array("Q", map(Tensor.data_ptr, self.written))
         self.launch_rows: dict[int, array[int]] = {}  # kept for a GPU's launches, by width
         return self
+
+
+def some_rows(
+    grads: list[Tensor], written: list[Tensor], indices: Sequence[int]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The gradients and the written tensors of these rows, which are in order."""
+    if len(indices) == len(grads):
+        return grads, written
+    columns = range(0, len(written), len(grads))
+    return [grads[i] for i in indices], [written[start + i] for start in columns for i in indices]
 
 
 def written_by(row: Row) -> tuple[Tensor, ...]:

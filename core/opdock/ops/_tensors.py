@@ -81,7 +81,8 @@ def check(tensor: object, what: str, written: bool) -> None:
     if tensor.layout != torch.strided or tensor.is_nested:
         raise OpdockError(
             f"{what} is sparse or nested, which this op does not support.",
-            fix="make it dense, or use torch.optim.SparseAdam for sparse gradients",
+            fix="make it dense; sparse gradients suit Adagrad with no weight_decay, "
+            "and torch.optim.SparseAdam",
         )
     if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.itemsize == 1:
         raise TypeError(

@@ -61,8 +61,9 @@ class Adam(MultiTensorOptimizer, torch.optim.Adam):
         }
         super().__init__(params, defaults)
 
-    def _state_names(self, group: Mapping[str, Any]) -> tuple[str, ...]:
-        return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if group["amsgrad"] else 2]
+    def _first_state(self, group: Mapping[str, Any]) -> dict[str, float]:
+        names = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+        return dict.fromkeys(names[: 3 if group["amsgrad"] else 2], 0.0)
 
     def _options(self, group: Mapping[str, Any]) -> AdamOptions:
         names = ("lr", "betas", "eps", "weight_decay", "decoupled_weight_decay", "amsgrad")

@@ -59,7 +59,9 @@ def _restore(
     key: object,
     held: dict[str, Any],
 ) -> dict[str, Tensor]:
-    names = optimizer._state_names(group)
+    names = optimizer._first_state(group)
+    if not optimizer._maths_counts_steps:  # so other packages' state has no count
+        held = {"step": 0, **held}
     if missing := [name for name in ("step", *names) if name not in held]:
         raise ValueError(
             f"the saved state of parameter {key!r} lacks {', '.join(missing)}; "

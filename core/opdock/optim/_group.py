@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, MutableMapping, Sequence
 from operator import attrgetter, itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,8 @@ from torch import Tensor
 from opdock._log import warn_once
 from opdock.errors import OpdockError
 from opdock.ops import _step, _tensors
-from opdock.ops._batch import Batch
+from opdock.ops._batch import Work
+from opdock.ops._sorting import checked_work
 from opdock.ops._table import TensorTable
 
 EXTRAS = ("max_grad_norm", "state_dtype", "stochastic_rounding")
@@ -19,16 +20,24 @@ State = MutableMapping[Tensor, Any]
 _grad = attrgetter("grad")
 
 
+class Needs(NamedTuple):
+    """What an optimizer asks of one group's tensors."""
+
+    first_state: Mapping[str, float]
+    takes_sparse: bool
+    whole_tensors: bool
+
+
 class GroupWork:
     def __init__(self, number: int) -> None:
         self._number = number
-        self._batch: Batch | None = None
+        self._batch: Work | None = None
         self._made_for: object = None
         self._new_state: dict[Tensor, dict[str, Tensor]] = {}
 
     def gather(
-        self, group: Mapping[str, Any], state: State, names: Sequence[str], first_place: int
-    ) -> Batch:
+        self, group: Mapping[str, Any], state: State, needs: Needs, first_place: int
+    ) -> Work:
         """Check the group, changing nothing. The state that it lacks waits for `keep_new_state`."""
         # On many small tensors this is a third of the step, so the loops stay in C.
         params: list[Tensor] = group["params"]
@@ -37,10 +46,11 @@ class GroupWork:
         if type(None) in set(map(type, grads)):
             present = [index for index in present if grads[index] is not None]
             params, grads = [params[i] for i in present], [grads[i] for i in present]
-        columns = ("step", *names)
+        columns = ("step", *needs.first_state)
         made_for = (
             present,
             first_place,
+            columns,
             group.get("stochastic_rounding"),
             group.get("max_grad_norm"),
         )
@@ -65,34 +75,17 @@ class GroupWork:
 
         for row, param in enumerate(params):
             _tensors.check(param, label(row, 0), written=True)
-        _check_options_suit(params, group)
-        states = [
-            self._complete(p, state.get(p, {}), names, group.get("state_dtype")) for p in params
-        ]
+        _check_options_suit(params, group, needs)
+        for param in params:
+            if param not in self._new_state:  # it may be listed twice
+                held = state.get(param, {})
+                self._new_state[param] = new_state(param, needs.first_state, group, held)
+        states = [{**state.get(param, {}), **self._new_state[param]} for param in params]
         places = [first_place + index for index in present]
-        self._batch = Batch(TensorTable(grads, _written(params, states, columns), places), label)
+        table = TensorTable(grads, _written(params, states, columns), places)
+        self._batch = checked_work(table, label, needs.takes_sparse)
         self._made_for = made_for
         return self._batch
-
-    def _complete(
-        self,
-        param: Tensor,
-        held: Mapping[str, Any],
-        names: Sequence[str],
-        dtype: torch.dtype | None,
-    ) -> Mapping[str, Any]:
-        """The parameter's state, begun where it is missing, and moved if the parameter has."""
-        new = self._new_state.setdefault(param, {})
-        if "step" not in new and not is_step_for(held.get("step"), param):
-            new["step"] = step_for(held.get("step", 0), param)
-        for name in names:
-            if name in new:  # the parameter is listed twice
-                continue
-            if name not in held:
-                new[name] = torch.zeros_like(param, dtype=state_dtype_for(param, dtype))
-            elif isinstance(held[name], Tensor) and held[name].device != param.device:
-                new[name] = held[name].to(param.device)
-        return {**held, **new}
 
     def has_new_state(self) -> bool:
         return any(self._new_state.values())
@@ -107,15 +100,43 @@ class GroupWork:
             self._batch.release()
 
 
-def _check_options_suit(params: Sequence[Tensor], group: Mapping[str, Any]) -> None:
+def new_state(
+    param: Tensor, first: Mapping[str, float], group: Mapping[str, Any], held: Mapping[str, Any]
+) -> dict[str, Tensor]:
+    """What the state that a parameter holds lacks: begun, or moved if the parameter has."""
+    new = {}
+    if not is_step_for(held.get("step"), param):
+        new["step"] = step_for(held.get("step", 0), param)
+    dtype = state_dtype_for(param, group.get("state_dtype"))
+    for name, value in first.items():
+        if name not in held:
+            start = complex(value, value) if param.is_complex() else value
+            new[name] = torch.full_like(param, start, dtype=dtype)
+        elif isinstance(held[name], Tensor) and held[name].device != param.device:
+            new[name] = held[name].to(param.device)
+    return new
+
+
+def _check_options_suit(params: Sequence[Tensor], group: Mapping[str, Any], needs: Needs) -> None:
     if group.get("stochastic_rounding"):
         _step.check_rounding(params)
-    if group.get("max_grad_norm") and any(hasattr(p, "_fsdp_flattened") for p in params):
-        raise OpdockError(
-            "max_grad_norm would see only this rank's shard of each FSDP gradient.",
-            fix="leave it out, and call the FSDP model's own clip_grad_norm_",
-        )
-    if not group.get("state_dtype") and any(p.dtype == torch.float16 for p in params):
+    if any(hasattr(p, "_fsdp_flattened") for p in params):
+        if needs.whole_tensors:
+            raise OpdockError(
+                "this optimizer needs each parameter's norm, and FSDP has flattened them.",
+                fix="shard the model with fully_shard (FSDP2)",
+            )
+        if group.get("max_grad_norm"):
+            raise OpdockError(
+                "max_grad_norm would see only this rank's shard of each FSDP gradient.",
+                fix="leave it out, and call the FSDP model's own clip_grad_norm_",
+            )
+    has_squares = list(needs.first_state) != ["exp_avg"]
+    if (
+        has_squares
+        and not group.get("state_dtype")
+        and any(p.dtype == torch.float16 for p in params)
+    ):
         warn_once(
             "fp16 parameters get fp16 state, in which the squares of small gradients vanish and "
             "steps grow too large; give state_dtype=torch.float32"

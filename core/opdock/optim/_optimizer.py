@@ -13,19 +13,21 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from opdock.ops import _step
-from opdock.ops._batch import Batch
+from opdock.ops._batch import KernelFor, Work
 from opdock.ops._builtin import grad_norm
 from opdock.ops._library import dispatcher
 from opdock.ops._op import Declaration
 from opdock.ops._table import StepOptions
 from opdock.optim import _checkpoint
-from opdock.optim._group import EXTRAS, GroupWork
+from opdock.optim._group import EXTRAS, GroupWork, Needs
 
 _STATE_DTYPES = (None, torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 class MultiTensorOptimizer(Optimizer):
     _op: ClassVar[Declaration]
+    _maths_counts_steps: ClassVar[bool] = True
+    _needs_whole_tensors: ClassVar[bool] = False
 
     #: The norm before clipping at the last step, or None if no group has a `max_grad_norm`.
     grad_norm: Tensor | None = None
@@ -51,8 +53,15 @@ class MultiTensorOptimizer(Optimizer):
             group.get("fused") or group.get("max_grad_norm") for group in self.param_groups
         )
 
-    def _state_names(self, group: Mapping[str, Any]) -> tuple[str, ...]:
+    def _first_state(self, group: Mapping[str, Any]) -> dict[str, float]:
+        """The names of a parameter's state, in the kernel's order, and what each starts from."""
         raise NotImplementedError
+
+    def _takes_sparse(self, group: Mapping[str, Any]) -> bool:
+        return False
+
+    def _run(self, work: Work, kernel_for: KernelFor, step: StepOptions, options: Any) -> None:
+        work.run(kernel_for, self._op.reference, step, options)
 
     def _options(self, group: Mapping[str, Any]) -> Any:
         """Check the group's hyperparameters, and return them as the op's kernel takes them."""
@@ -97,7 +106,7 @@ class MultiTensorOptimizer(Optimizer):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _step_eagerly(self) -> None:
-        with self._lock, torch.set_grad_enabled(bool(self.defaults["differentiable"])):
+        with self._lock, torch.set_grad_enabled(bool(self.defaults.get("differentiable"))):
             while len(self._work) < len(self.param_groups):
                 self._work.append(GroupWork(len(self._work)))
             try:
@@ -115,10 +124,13 @@ class MultiTensorOptimizer(Optimizer):
             kernel_for = lambda device: self._op.reference  # noqa: E731
             norm_kernel_for = lambda device: grad_norm.OP.reference  # noqa: E731
 
-        batches: list[Batch] = []
+        batches: list[Work] = []
         first_place = 0
         for work, group in zip(self._work, groups, strict=False):
-            batches.append(work.gather(group, self.state, self._state_names(group), first_place))
+            needs = Needs(
+                self._first_state(group), self._takes_sparse(group), self._needs_whole_tensors
+            )
+            batches.append(work.gather(group, self.state, needs, first_place))
             batches[-1].load(kernel_for)
             first_place += len(group["params"])
 
@@ -143,13 +155,13 @@ class MultiTensorOptimizer(Optimizer):
             skip = getattr(self, "found_inf", None)
             step_options = StepOptions(factor, skip, bool(group.get("stochastic_rounding")))
             work.keep_new_state(self.state)
-            batch.run(kernel_for, self._op.reference, step_options, chosen)
+            self._run(batch, kernel_for, step_options, chosen)
 
 
-def _norm(batches: Sequence[Batch], kernel_for: Callable[[torch.device], Any]) -> Tensor:
+def _norm(batches: Sequence[Work], kernel_for: KernelFor) -> Tensor:
     reference = grad_norm.OP.reference
     return grad_norm.root_of_sum(
-        [square for batch in batches for square in batch.read(kernel_for, reference)]
+        [square for batch in batches for square in batch.squares(kernel_for, reference)]
     )
 
 

@@ -1,19 +1,12 @@
 // Adam and AdamW, for the CPU and for GPUs. Arithmetic is fp32 whatever the tensors hold.
 #pragma once
 
-#include "types.h"
+#include "multi_tensor.h"
 
 namespace opdock {
 
-OPDOCK_INLINE double whole_power(double base, u32 exponent) {
-  double result = 1;
-  for (; exponent; exponent >>= 1, base *= base)
-    if (exponent & 1) result *= base;
-  return result;
-}
-
 struct Adam {
-  // Laid out as opdock.ops._builtin.adam packs it.
+  // Laid out as opdock.ops.AdamOptions.
   struct Options {
     double lr, beta1, beta2, eps, weight_decay;
     i32 decoupled, amsgrad;

@@ -22,6 +22,13 @@ OPDOCK_INLINE void round_row(F& p, F (&state)[N], int states, RowKind kind, u32 
     if (s < states) state[s] = round_stochastically(state[s], U(random & 0xffffu), kind.state);
 }
 
+OPDOCK_INLINE double whole_power(double base, u32 exponent) {
+  double result = 1;
+  for (; exponent; exponent >>= 1, base *= base)
+    if (exponent & 1) result *= base;
+  return result;
+}
+
 // Counts are stored as torch stores them, in fp32, where they stop at 2^24.
 OPDOCK_INLINE u32 next_step(float step) {
   return step >= 16777216.0f ? 16777216u : step >= 0 ? u32(step) + 1 : 1;

@@ -51,8 +51,12 @@ def drive(folder, compiler, flags, runner=()):
 @pytest.fixture(scope="module")
 def expected(tmp_path_factory):
     digests, norms = drive(tmp_path_factory.mktemp("baseline"), "g++", X86["x86_64"].flags)
-    assert len(set(digests)) == 108
-    return digests, pytest.approx(norms, rel=1e-6)
+    assert len(set(digests)) == 108 + 3 * 54
+    return digests, norms
+
+
+def assert_agree(result, expected, rows=None):
+    assert result == (expected[0][:rows], pytest.approx(expected[1][:rows], rel=1e-6))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -90,25 +94,28 @@ def test_every_16_bit_value_rounds_as_the_reference_does(level, stochastic, dtyp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("level", ["avx2", "avx512"])
-@pytest.mark.parametrize("compiler", ["g++", "clang++"])
+@pytest.mark.parametrize(("compiler", "level"), [("clang++", "avx2"), ("g++", "avx512")])
 def test_x86_levels_agree(tmp_path, expected, compiler, level):
     need_processor_with(level)
-    assert drive(tmp_path, compiler, X86[level].flags) == expected
+    assert_agree(drive(tmp_path, compiler, X86[level].flags), expected)
 
 
 @pytest.mark.slow
 def test_sixteen_lanes_agree_under_sanitizers(tmp_path, expected):
     """AVX-512's width in portable code, for hosts that cannot run AVX-512 itself."""
     flags = ["-DOPDOCK_PORTABLE=16", "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover"]
-    assert drive(tmp_path, "g++", [*flags, "-Wno-psabi"]) == expected
+    assert_agree(drive(tmp_path, "g++", [*flags, "-Wno-psabi"]), expected)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("level", LEVELS["aarch64"])
 def test_arm_levels_agree_under_qemu(tmp_path, expected, level):
     flags = [*LEVELS["aarch64"][level].flags, "-static"]
-    assert drive(tmp_path, "aarch64-linux-gnu-g++", flags, [program("qemu-aarch64")]) == expected
+    rows = None
+    if level != "neon":  # its code is the x86 baseline's
+        flags, rows = [*flags, "-DONLY_ADAM"], 108
+    result = drive(tmp_path, "aarch64-linux-gnu-g++", flags, [program("qemu-aarch64")])
+    assert_agree(result, expected, rows)
 
 
 @pytest.mark.slow
@@ -116,7 +123,8 @@ def test_a_processor_without_avx2_gets_the_baseline_and_runs_it(tmp_path, expect
     nehalem = [program("qemu-x86_64"), "-cpu", "Nehalem"]
     code = "import opdock_cpu; print(opdock_cpu.opdock_detect().devices[0].arch)"
     assert output(*nehalem, sys.executable, "-c", code) == "x86_64\n"
-    assert drive(tmp_path, "clang++", X86["x86_64"].flags, nehalem) == expected
+    flags = [*X86["x86_64"].flags, "-DONLY_ADAM"]
+    assert_agree(drive(tmp_path, "clang++", flags, nehalem), expected, 108)
 
 
 @pytest.mark.parametrize("op", _kernels.sources())

@@ -12,17 +12,15 @@ from opdock.ops._op import Declaration, Kernel, is_traced
 from opdock.ops._table import TensorTable
 
 
+def sum_of_squares(tensor: Tensor) -> Tensor:
+    parts = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    precision = torch.float32 if tensor.is_mps else torch.float64
+    return torch.linalg.vector_norm(parts, dtype=precision).square()  # type: ignore[no-any-return]
+
+
 def _reference(table: TensorTable) -> Tensor:
-    total = None
-    for grad in table.grads:
-        parts = torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad
-        precision = torch.float32 if grad.is_mps else torch.float64
-        norm: Any = torch.linalg.vector_norm(parts, dtype=precision)
-        if hasattr(norm, "full_tensor"):  # a DTensor's norm is still spread over its shards
-            norm = norm.full_tensor()
-        total = norm.square() if total is None else total + norm.square()
-    assert total is not None
-    return total  # type: ignore[no-any-return]
+    first, *rest = map(sum_of_squares, table.grads)
+    return sum(rest, first)
 
 
 def _bind(library: Any) -> Kernel:
@@ -41,7 +39,7 @@ def root_of_sum(squares: Sequence[Tensor]) -> Tensor:
 
 def _call(kernel_for: KernelFor, grads: Sequence[Tensor]) -> Tensor:
     with torch.no_grad():
-        return root_of_sum(_step.batch_of_lists(grads, {}).read(kernel_for, _reference)).float()
+        return root_of_sum(_step.work_of_lists(grads, {}).squares(kernel_for, _reference)).float()
 
 
 def _fake(grads: Sequence[Tensor]) -> Tensor:

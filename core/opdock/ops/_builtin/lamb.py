@@ -1,0 +1,141 @@
+"""The `lamb` op: one step of Lamb on many tensors.
+
+Its kernel is called twice. With no `rate_factors` it changes nothing, and returns each row's sums
+of the squares of the parameter and of its direction. Then it is given the trust ratios.
+"""
+
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opdock.ops import _optimizer_op, _step
+from opdock.ops._batch import KernelFor, Work
+from opdock.ops._builtin.grad_norm import sum_of_squares
+from opdock.ops._op import Declaration, Kernel
+from opdock.ops._table import StepOptions, TensorTable
+
+
+class LambOptions(NamedTuple):
+    lr: float | Tensor
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+    bias_correction: bool
+    eps_inside_sqrt: bool
+    trust_limits: tuple[float, float]  # applied between the kernel's two calls
+
+
+def lamb_options(
+    lr: Any, betas: Any, eps: Any, weight_decay: Any, corrected: bool, inside: bool, limits: Any
+) -> LambOptions:
+    if not hasattr(limits, "__len__") or len(limits) != 2:
+        raise TypeError(f"trust_limits must be a pair of numbers, not {limits!r}")
+    least = _step.number("trust_limits[0]", limits[0])
+    return LambOptions(
+        _step.learning_rate(lr),
+        *_step.betas(betas),
+        _step.number("eps", eps),
+        _step.number("weight_decay", weight_decay),
+        bool(corrected),
+        bool(inside),
+        (least, _step.number("trust_limits[1]", limits[1], least=least)),
+    )
+
+
+def _direction(values: _step.Values, options: LambOptions) -> tuple[Tensor, list[Tensor]]:
+    p, g, (m, v), step = values
+    _, beta1, beta2, eps, decay, corrected, inside, _ = options
+    m, v = beta1 * m + (1 - beta1) * g, beta2 * v + (1 - beta2) * g * g
+    mean, square = (m / (1 - beta1**step), v / (1 - beta2**step)) if corrected else (m, v)
+    return mean / ((square + eps).sqrt() if inside else square.sqrt() + eps) + decay * p, [m, v]
+
+
+def _reference(table: TensorTable, step: StepOptions, options: LambOptions) -> Tensor | None:
+    def maths(values: _step.Values, lr: float | Tensor) -> tuple[Tensor, list[Tensor]]:
+        direction, moments = _direction(values, options)
+        return values.param - lr * direction, moments
+
+    if step.rate_factors is not None:
+        _step.reference_step(table, step, options.lr, maths)
+        return None
+    rows = (_step.values_of(row, step) for row in table)
+    pairs = ((each.param, _direction(each, options)[0]) for each in rows)
+    return torch.stack([sum_of_squares(tensor) for pair in pairs for tensor in pair]).view(-1, 2)
+
+
+def _bind(library: Any) -> Kernel:
+    measure, update = library.measure("opdock_lamb"), library.optimizer("opdock_lamb")
+
+    def kernel(table: TensorTable, step: StepOptions, options: LambOptions) -> Any:
+        packed = struct.pack("4d2i", *options[1:-1])
+        if step.rate_factors is None:
+            return measure(table, step, packed)
+        return update(table, step, options.lr, packed)
+
+    return kernel
+
+
+def step_with_trust(
+    work: Work, kernel_for: KernelFor, step: StepOptions, options: LambOptions
+) -> Tensor:
+    """Take the step, and return each row's trust ratio."""
+    param, direction = work.measure(kernel_for, _reference, step, options).sqrt().unbind(1)
+    limited = (param / direction).clamp(*options.trust_limits)
+    ratios = torch.where((param == 0) | (direction == 0), 1.0, limited)
+    work.run(kernel_for, _reference, step._replace(rate_factors=ratios), options)
+    return ratios.float()
+
+
+@torch.no_grad()
+def _call(
+    kernel_for: KernelFor,
+    params: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    exp_avgs: Sequence[Tensor],
+    exp_avg_sqs: Sequence[Tensor],
+    steps: Sequence[Tensor],
+    *,
+    lr: float | Tensor = 1e-3,
+    betas: Sequence[float] = (0.9, 0.999),
+    eps: float = 1e-6,
+    weight_decay: float = 0.0,
+    bias_correction: bool = True,
+    eps_inside_sqrt: bool = False,
+    trust_limits: Sequence[float] = (0.0, math.inf),
+    maximize: bool = False,
+    stochastic_rounding: bool = False,
+) -> Tensor:
+    """Update parameters and moments in place, and add one to each tensor in `steps`.
+
+    Returns each parameter's trust ratio, as one fp32 tensor.
+    """
+    written = {"params": params, "steps": steps, "exp_avgs": exp_avgs, "exp_avg_sqs": exp_avg_sqs}
+    options = lamb_options(
+        lr, betas, eps, weight_decay, bias_correction, eps_inside_sqrt, trust_limits
+    )
+    work, step = _optimizer_op.prepared(
+        kernel_for, grads, written, options.lr, maximize, stochastic_rounding
+    )
+    return step_with_trust(work, kernel_for, step, options)
+
+
+def _fake(params: Sequence[Tensor], *tensors: Any, **options: Any) -> Tensor:
+    device = next((param.device for param in params if not param.is_cpu), "cpu")
+    return torch.empty(len(params), dtype=torch.float32, device=device)
+
+
+lamb = _optimizer_op.public(
+    "lamb(Tensor(a!)[] params, Tensor[] grads, Tensor(b!)[] exp_avgs, Tensor(c!)[] exp_avg_sqs, "
+    "Tensor(d!)[] steps, *, float lr, float[] betas, float eps, float weight_decay, "
+    "bool bias_correction, bool eps_inside_sqrt, float[] trust_limits, bool maximize, "
+    "bool stochastic_rounding) -> Tensor",
+    _call,
+    _fake,
+)
+
+OP = Declaration("lamb", _call, lamb, _reference, _bind)

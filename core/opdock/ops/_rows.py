@@ -1,0 +1,89 @@
+"""What must be true of one parameter's tensors, and whether a kernel can take them as they lie."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from opdock.ops import _tensors
+from opdock.ops._table import Row, written_by
+
+#: Names a tensor in errors, by row and column: parameter, step count, states; the gradient is -1.
+Label = Callable[[int, int], str]
+
+
+def elementwise(row: Row) -> tuple[Tensor, ...]:
+    return (row.param, row.grad, *row.states)
+
+
+def check_row(row: Row, label: Callable[[int], str]) -> None:
+    for column, tensor in enumerate(written_by(row)):
+        _tensors.check(tensor, label(column), written=True)
+    _tensors.check(row.grad, label(-1), written=False)
+    if row.step is None:
+        return
+    if row.step.numel() != 1 or row.step.is_complex():
+        raise ValueError(f"{label(1)} must hold one real number, not {tuple(row.step.shape)}")
+    for column, tensor in ((-1, row.grad), *enumerate(row.states, 2)):
+        for fact in ("shape", "device"):
+            if getattr(tensor, fact) != getattr(row.param, fact):
+                raise ValueError(
+                    f"{label(column)} has {fact} {getattr(tensor, fact)}, "
+                    f"but {label(0)} has {getattr(row.param, fact)}; they must match"
+                )
+        if tensor.is_complex() != row.param.is_complex():
+            raise TypeError(f"{label(column)} and {label(0)} must be both real or both complex")
+
+
+def kernel_can_take(row: Row) -> bool:
+    if not all(
+        _tensors.is_plain(t) and t.dtype in _tensors.NATIVE_DTYPES for t in elementwise(row)
+    ):
+        return False
+    return len({state.dtype for state in row.states}) <= 1 and (
+        row.step is None
+        or (
+            _tensors.is_plain(row.step)
+            and (row.step.dtype, row.step.device) == (torch.float32, row.param.device)
+            and not row.step.is_neg()
+        )
+    )
+
+
+def lies_like(tensor: Tensor, param: Tensor) -> bool:
+    return not tensor.is_neg() and _tensors.is_dense(tensor) and _tensors.same_order(tensor, param)
+
+
+def dense_copy(row: Row) -> Row:
+    param = row.param
+    if not lies_like(param, param):
+        param = torch.empty_like(param, memory_format=torch.contiguous_format).copy_(param.detach())
+
+    def like_param(tensor: Tensor) -> Tensor:
+        if tensor is row.param:
+            return param
+        if lies_like(tensor, param):
+            return tensor
+        return torch.empty_like(param, dtype=tensor.dtype).copy_(tensor.detach())
+
+    return Row(param, like_param(row.grad), row.step, list(map(like_param, row.states)), row.place)
+
+
+def overlapping(rows: Sequence[Row]) -> set[int]:
+    """Rows that may write the same memory. They must run in turn, as they would in torch."""
+    found = set()
+    device, reach, owner = "", 0, -1
+    for place, start, end, index in sorted(_extents(rows)):
+        if place == device and start < reach:
+            found |= {index, owner}
+        if place != device or end > reach:
+            device, reach, owner = place, end, index
+    return found
+
+
+def _extents(rows: Sequence[Row]) -> Iterator[tuple[str, int, int, int]]:
+    for index, row in enumerate(rows):
+        for tensor in written_by(row):
+            if _tensors.is_plain(tensor) and tensor.numel():
+                start = tensor.data_ptr()
+                yield str(tensor.device), start, start + _tensors.span(tensor), index

@@ -1,0 +1,57 @@
+"""Sparse gradients: the entries that they name are gathered, updated densely and put back."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opdock.ops import _rows
+from opdock.ops._batch import Batch, KernelFor
+from opdock.ops._op import Kernel
+from opdock.ops._table import Row, StepOptions, TensorTable
+
+
+def is_sparse(grad: object) -> bool:
+    return isinstance(grad, Tensor) and grad.is_sparse and grad.sparse_dim() > 0
+
+
+class SparseRows:
+    """`Work` for an optimizer that leaves an entry alone where its gradient is zero."""
+
+    def __init__(self, table: TensorTable, label: _rows.Label) -> None:
+        self._label = label
+        self._rows = [row._replace(grad=row.grad.coalesce()) for row in table]
+        for index, row in enumerate(self._rows):
+            dense_like = row.grad.values().new_empty(()).expand(row.grad.shape)
+            _rows.check_row(row._replace(grad=dense_like), functools.partial(label, index))
+
+    def rebind(self, grads: list[Tensor], written: list[Tensor]) -> bool:
+        return False
+
+    def release(self) -> None:
+        self._rows = []
+
+    def load(self, kernel_for: KernelFor) -> None:
+        for row in self._rows:
+            kernel_for(row.param.device)
+
+    def squares(self, kernel_for: KernelFor, reference: Kernel) -> list[Tensor]:
+        values = [row.grad.values() for row in self._rows]
+        table = TensorTable(values, (), range(len(values)))
+        return Batch(table, self._label).squares(kernel_for, reference)
+
+    def measure(self, kernel_for: KernelFor, reference: Kernel, *options: Any) -> Tensor:
+        raise TypeError("an optimizer that measures its parameters needs dense gradients")
+
+    def run(
+        self, kernel_for: KernelFor, reference: Kernel, step: StepOptions, options: Any
+    ) -> None:
+        for row in self._rows:
+            where = tuple(row.grad.indices())
+            whole = [row.param, *row.states]
+            parts = [tensor[where] for tensor in whole]
+            gathered = Row(parts[0], row.grad.values(), row.step, parts[1:], row.place)
+            Batch(TensorTable.of([gathered]), self._label).run(kernel_for, reference, step, options)
+            for tensor, part in zip(whole, parts, strict=True):
+                torch.index_put_(tensor, where, part)

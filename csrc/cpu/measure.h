@@ -1,0 +1,77 @@
+// For each row, the sums of the squares of the parameter and of the direction of its next step.
+#pragma once
+
+#include "optimizer.h"
+
+namespace opdock {
+
+struct Squares {
+  Floats param, direction;
+};
+
+// Lanes from `lanes` on are padding.
+template <class Maths>
+OPDOCK_INLINE void add_squares(const Maths& maths, const Piece<Maths>& piece, i64 i, u32 lanes,
+                               Squares& sums) {
+  Floats state[Maths::kMostStates];
+  OPDOCK_UNROLL for (int s = 0; s < Maths::kMostStates; ++s)
+    state[s] = load(piece.state[s], i, piece.kind.state);
+  const Floats p = load(piece.param, i, piece.kind.param);
+  Floats u = maths.direction(p, load(piece.grad, i, piece.kind.grad) * piece.grad_factor, state);
+  if (lanes < kLanes) u = lane_indices() < lanes ? u : Floats{};
+  sums.param += p * p, sums.direction += u * u;
+}
+
+OPDOCK_INLINE void add_lanes(const Squares& sums, double (&totals)[2]) {
+  for (int lane = 0; lane < kLanes; ++lane) totals[0] += sums.param[lane], totals[1] += sums.direction[lane];
+}
+
+// `count` is a multiple of kStride. Runs are short enough to sum in fp32.
+template <class Maths>
+OPDOCK_INLINE void measure_strides(const Maths maths, const Piece<Maths>& piece, i64 count,
+                                   double (&totals)[2]) {
+  constexpr i64 kRun = 32 * kLanes;
+  const i64 half = count / 2;  // read in turn, to keep more reads in flight
+  for (i64 run = 0; run < half; run += kRun) {
+    Squares sums[2] = {};
+    for (i64 i = run; i < half && i < run + kRun; i += kLanes) {
+      OPDOCK_UNROLL for (int k = 0; k < 2; ++k) {
+        prefetch_row(piece, i + k * half);
+        add_squares(maths, piece, i + k * half, kLanes, sums[k]);
+      }
+    }
+    add_lanes({sums[0].param + sums[1].param, sums[0].direction + sums[1].direction}, totals);
+  }
+}
+
+template <DType kParam, DType kState, class Maths>
+OPDOCK_INLINE bool measure_if_it_is(const Maths& maths, Piece<Maths> piece, i64 count, double (&totals)[2]) {
+  if (piece.kind.param != kParam || piece.kind.grad != kParam || piece.kind.state != kState) return false;
+  piece.kind = {kParam, kParam, kState, 0, 0};
+  measure_strides(maths, piece, count, totals);
+  return true;
+}
+
+// `squares` holds two zeros for each row.
+template <class Maths>
+void measure(const Threads& threads, const Table& table, const StepOptions& step_options,
+             const typename Maths::Options& options, double* squares) {
+  for_each_piece(threads, table, [&](i64 row, i64 begin, i64 end) {
+    const Maths maths(options, next_step(table.step(row)));
+    const i64 tail = (end - begin) % kStride, count = end - begin - tail;
+    const Piece<Maths> piece = piece_of<Maths>(table, row, begin, step_options, options);
+    double totals[2] = {};
+    if (!measure_if_it_is<DType::f32, DType::f32>(maths, piece, count, totals) &&
+        !measure_if_it_is<DType::bf16, DType::bf16>(maths, piece, count, totals))
+      measure_strides(maths, piece, count, totals);
+    if (tail) {
+      const Staged<Maths> staged(piece_of<Maths>(table, row, end - tail, step_options, options), tail);
+      Squares sums{};
+      OPDOCK_NO_UNROLL for (i64 i = 0; i < tail; i += kLanes) add_squares(maths, staged.piece, i, u32(tail - i), sums);
+      add_lanes(sums, totals);
+    }
+    for (int k = 0; k < 2; ++k) add_atomically(squares[2 * row + k], totals[k]);
+  });
+}
+
+}  // namespace opdock

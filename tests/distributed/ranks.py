@@ -1,0 +1,177 @@
+"""Tests that each of two ranks runs. test_torchrun.py starts them."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import (
+    DTensor,
+    Partial,
+    Replicate,
+    Shard,
+    distribute_tensor,
+    init_device_mesh,
+)
+
+import opdock.distributed
+from opdock.ops import _step
+from support.training import VISIBLE, make, randn
+
+
+@pytest.fixture(scope="module")
+def mesh():
+    assert opdock.distributed.init() == opdock.distributed.init() == torch.device("cpu")
+    assert (dist.get_backend(), dist.get_world_size()) == ("gloo", 2)
+    yield init_device_mesh("cpu", (2,))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+@pytest.fixture(autouse=True)
+def _native_only(monkeypatch, mesh):
+    monkeypatch.setattr(_step, "values_of", lambda *_: pytest.fail("a reference ran"))
+
+
+def network():
+    """Over two ranks, the first layer's shards are uneven, and one of the last's is empty."""
+    torch.manual_seed(0)
+    return torch.nn.Sequential(torch.nn.Linear(7, 33), torch.nn.Tanh(), torch.nn.Linear(33, 1))
+
+
+def fit(model, optimizer, steps, share=None):
+    norms = []
+    for seed in steps:
+        batch = randn((2, 8, 7), seed=seed)
+        optimizer.zero_grad()
+        (model(batch if share is None else batch[share]) - 3).square().mean().backward()
+        optimizer.step()
+        norms.append(optimizer.grad_norm)
+    return [whole(param) for param in model.parameters()], norms
+
+
+def whole(tensor):
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def hybrid(shape):
+    return lambda model, _: fully_shard(
+        model, mesh=init_device_mesh("cpu", shape, mesh_dim_names=("replicas", "shards"))
+    )
+
+
+WRAPPERS = {
+    "ddp": lambda model, mesh: torch.nn.parallel.DistributedDataParallel(model),
+    "fsdp2": lambda model, mesh: fully_shard(model, mesh=mesh),
+    "two replicas of one shard": hybrid((2, 1)),
+    "one replica of two shards": hybrid((1, 2)),
+}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize("kind", VISIBLE)
+def test_two_ranks_train_as_one_process_does(mesh, kind, wrapper):
+    alone, shared = network(), WRAPPERS[wrapper](network(), mesh)
+    expected = fit(alone, make(kind, alone.parameters(), max_grad_norm=0.5), range(4))
+    result = fit(
+        shared, make(kind, shared.parameters(), max_grad_norm=0.5), range(4), dist.get_rank()
+    )
+    assert expected[1][0] > 0.5
+    torch.testing.assert_close(result, expected)
+
+
+@pytest.mark.parametrize("kind", VISIBLE)
+def test_a_distributed_checkpoint_resumes_exactly_and_on_one_process(mesh, kind):
+    def start(is_sharded):
+        model = fully_shard(network(), mesh=mesh) if is_sharded else network()
+        return model, make(kind, model.parameters(), max_grad_norm=0.5, state_dtype=torch.float32)
+
+    def state_of(pair):
+        return dict(zip(("model", "optimizer"), get_state_dict(*pair), strict=True))
+
+    def resumed(is_sharded, share):
+        pair = start(is_sharded)
+        state = state_of(pair)
+        dcp.load(state, checkpoint_id=folder)
+        set_state_dict(*pair, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+        return fit(*pair, range(2, 4), share)
+
+    folder, first = os.path.join(os.environ["SHARED_FOLDER"], kind), start(True)
+    fit(*first, range(2), dist.get_rank())
+    for param, state in first[1].state.items():
+        assert state["step"] == 2
+        assert all(state[name].placements == param.placements for name in state.keys() - {"step"})
+    dcp.save(state_of(first), checkpoint_id=folder)
+    expected = fit(*first, range(2, 4), dist.get_rank())
+    torch.testing.assert_close(resumed(True, dist.get_rank()), expected, rtol=0, atol=0)
+    torch.testing.assert_close(resumed(False, None), expected)
+
+
+@pytest.mark.parametrize("kind", ["AdamW", "Lamb"])
+def test_one_group_may_mix_shards_replicas_partial_gradients_and_plain_tensors(mesh, kind):
+    placements = [Shard(1), None, Replicate(), Shard(0), Shard(0)]
+
+    def spread(tensor, placement):
+        return tensor if placement is None else distribute_tensor(tensor, mesh, [placement])
+
+    plain = [randn((3, 5), seed=seed) for seed in range(5)]
+    params = [spread(each.clone(), how) for each, how in zip(plain, placements, strict=True)]
+    # On one rank alone, a shard is strided and must go through a copy.
+    local = params[3].to_local()
+    strided = torch.stack([local, local], -1)[..., 0] if dist.get_rank() else local
+    params[3] = DTensor.from_local(strided, mesh, [Shard(0)], shape=(3, 5), stride=(5, 1))
+    optimizers = [make(kind, each, max_grad_norm=1.0) for each in (plain, params)]
+    for step in range(4):
+        for index, (one, many) in enumerate(zip(plain, params, strict=True)):
+            one.grad = randn((3, 5), seed=10 * step + index + 5)
+            many.grad = spread(one.grad, placements[index])
+        if step == 2:
+            params[2].grad = DTensor.from_local(plain[2].grad / 2, mesh, [Partial()])
+        for optimizer in optimizers:
+            optimizer.step()
+        torch.testing.assert_close(*(each.grad_norm for each in optimizers))
+    torch.testing.assert_close(list(map(whole, params)), plain)
+    torch.testing.assert_close(
+        *(opdock.ops.grad_norm([p.grad for p in each]) for each in (params, plain))
+    )
+
+
+def test_shards_are_checked_once_and_autograd_sees_the_change(mesh, monkeypatch):
+    model = fully_shard(network(), mesh=mesh)
+    optimizer = make("AdamW", model.parameters(), stochastic_rounding=True)
+    fit(model, optimizer, [0], dist.get_rank())
+    monkeypatch.setattr("opdock.ops._rows.check_row", lambda *_: pytest.fail("checked again"))
+    fit(model, optimizer, [1], dist.get_rank())
+    loss = (model[0].weight * model[0].weight).sum()
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda state: state.to_local(), r"the exp_avg of parameter 0 .* has shape"),
+        (lambda state: state.full_tensor(), "has device_mesh None"),
+        (lambda state: state.redistribute(placements=[Shard(1)]), "has placements"),
+    ],
+)
+def test_state_that_is_not_sharded_like_its_parameter_is_refused(mesh, spoil, message):
+    model = fully_shard(network(), mesh=mesh)
+    optimizer = make("AdamW", model.parameters())
+    before, _ = fit(model, optimizer, [0], dist.get_rank())
+    state = optimizer.state[model[0].weight]
+    state["exp_avg"] = spoil(state["exp_avg"])
+    with pytest.raises(ValueError, match=message):
+        optimizer.step()
+    assert all(map(torch.equal, before, map(whole, model.parameters())))
+
+
+def test_a_partial_parameter_is_refused(mesh):
+    param = DTensor.from_local(torch.ones(3), mesh, [Partial()])
+    param.grad = distribute_tensor(torch.ones(3), mesh, [Replicate()])
+    with pytest.raises(ValueError, match="is a partial DTensor"):
+        make("AdamW", [param]).step()
