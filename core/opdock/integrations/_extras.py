@@ -1,0 +1,16 @@
+"""An integration has the name of its package, and of opdock's extra that installs it."""
+
+import importlib.util
+
+from opdock.errors import OpdockError
+
+
+def require(extra: str, *packages: str) -> None:
+    """Raise unless these packages are installed. None of them is imported."""
+    for package in packages:
+        if importlib.util.find_spec(package) is None:
+            raise OpdockError(
+                f"opdock.integrations.{extra} needs the {package} package.",
+                found=f"{package} is not installed",
+                fix=f'run `pip install ".[{extra}]"` in the opdock checkout',
+            )
