@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from opdock import flops, gpu, host, io, ops, optim, remote
     from opdock.accelerator import Accelerator, get_accelerator, set_accelerator, use_accelerator
     from opdock.errors import BackendUnavailableError, BuildError, OpdockError
+    from opdock.extension._libraries import find_library
+    from opdock.extension._load import load_extension
     from opdock.hookspecs import (
         Broken,
         Capability,
@@ -51,12 +53,14 @@ __all__ = [
     "Toolchain",
     "Unavailable",
     "backends",
+    "find_library",
     "flops",
     "get_accelerator",
     "gpu",
     "hookimpl",
     "host",
     "io",
+    "load_extension",
     "ops",
     "optim",
     "register_backend",
@@ -68,7 +72,11 @@ __all__ = [
 _SUBMODULES = ("flops", "gpu", "host", "io", "ops", "optim", "remote")
 # Lightest first, so that a plugin which needs only the contract imports nothing else.
 _HOMES = ("errors", "hookspecs", "registry", "accelerator")
-_HEAVY = {"Op": "ops._user"}
+_HEAVY = {
+    "Op": "ops._user",
+    "find_library": "extension._libraries",
+    "load_extension": "extension._load",
+}
 
 
 def _import_public(name: str) -> object:

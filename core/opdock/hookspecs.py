@@ -153,6 +153,7 @@ class ExtensionCompiler:
     command: Sequence[str]  # opdock appends -std=, -D, -I, -isystem, the user's flags, -c and -o
     runtime: Library | None = None  # all sources are compiled and linked with it
     translator: Sequence[str] = ()  # rewrites copies of the sources: gets FILE... -- INCLUDE_DIR...
+    takes_host_flags: bool = False  # it gets the flags of the C++ sources too
     tools: Sequence[str] = ()  # as in Recipe
     variables: Sequence[str] = ()  # environment variables that steered the choice
     follows_devices: bool = False  # its targets were taken from `present`, or would have been
@@ -238,8 +239,8 @@ class Hooks:
         """Choose a compiler for torch extensions. Runs in a probe, and may start compilers.
 
         `language` is "c++", "cuda", "hip" or "sycl"; answer None unless this backend compiles it
-        for the installed torch. `standard` is as in "c++20", and `flags` are the user's. `host` is
-        the command chosen for "c++", and `present` holds the visible devices' `arch`.
+        for the installed torch. `standard` is as in "c++20". `flags` are the user's, less the paths
+        of headers. `host` is the command chosen for "c++". `present` is as in `opdock_targets`.
         """
 
 

@@ -1,6 +1,20 @@
 """Turns sources into a verified artifact: recipe, ninja, cache. Nothing here imports torch."""
 
-from opdock.build._builder import Artifact, Request
+from typing import TYPE_CHECKING
+
 from opdock.build._cache import cache_folder
+
+if TYPE_CHECKING:
+    from opdock.build._builder import Artifact, Request
+else:
+
+    def __getattr__(name: str) -> object:
+        """The builder imports the registry, which an extension's warm load never needs."""
+        if name not in __all__:
+            raise AttributeError(f"module 'opdock.build' has no attribute {name!r}")
+        from opdock.build import _builder
+
+        return globals().setdefault(name, getattr(_builder, name))
+
 
 __all__ = ["Artifact", "Request", "cache_folder"]

@@ -1,7 +1,8 @@
 """Gets an artifact: from a bundle, else from the cache, else by building it."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -27,6 +28,9 @@ class Job(NamedTuple):
     content: str  # the sources' digest when `entry` was worked out
     cache: Path | None
     entry: Path | None
+    # Entered around a compile, with its folder. It gives the recipe to run there, which may take
+    # a faster way than `recipe` to the same result.
+    stage: Callable[[Path], AbstractContextManager[Recipe]] | None = None
 
     def artifact(self, path: Path, origin: Literal["cached", "built"]) -> Artifact:
         return Artifact(path, origin, self.recipe.toolchain, self.recipe.needs_runtime)

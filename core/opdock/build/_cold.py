@@ -59,24 +59,27 @@ def _build_private(job: Job, progress: Progress) -> Artifact:
 
 
 def _compile(job: Job, work: Path, log: Path, progress: Progress) -> Path:
-    built = _ninja.run(job.title, job.recipe, work, log, progress)
+    with job.stage(work) if job.stage else contextlib.nullcontext(job.recipe) as recipe:
+        built = _ninja.run(job.title, recipe, work, log, progress)
     return built.rename(work / (_cache.digest_of(built) + built.suffix))
 
 
 def _publish(job: Job, built: Path, entry: Path) -> Path:
     """Return the path to load: the cache's if it can be read back, else a copy of our own."""
-    own_copy = built.read_bytes()
-    # A source that was edited during the build must not be filed under its old digest.
-    if _inputs.source_digest(job.sources) == job.content:
-        with contextlib.suppress(OSError):
-            entry.mkdir(exist_ok=True)
-            os.replace(built, entry / built.name)
-            _failures.forget(entry)
-        if _cache.is_whole(entry / built.name):
-            return entry / built.name
-    private = _private_folder() / built.name
-    private.write_bytes(own_copy)
-    return private
+    with open(built, "rb") as own_copy:
+        # A source that was edited during the build must not be filed under its old digest.
+        if _inputs.source_digest(job.sources) == job.content:
+            with contextlib.suppress(OSError):
+                entry.mkdir(exist_ok=True)
+                os.replace(built, entry / built.name)
+                _failures.forget(entry)
+            if _cache.is_whole(entry / built.name):
+                return entry / built.name
+        private = _private_folder() / built.name
+        with open(private, "wb") as file:
+            shutil.copyfileobj(own_copy, file)
+        private.chmod(0o700)  # it may be a program
+        return private
 
 
 def _private_folder() -> Path:

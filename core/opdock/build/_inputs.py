@@ -1,17 +1,23 @@
 """The address of a build: a digest of all that decides its result, found with no compiler."""
 
+from __future__ import annotations
+
 import dataclasses
 import hashlib
 import os
 import re
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from opdock.errors import BuildError
-from opdock.hookspecs import Recipe, Sources
+
+if TYPE_CHECKING:  # an extension's warm load needs this module, and not the plugin contract
+    from opdock.hookspecs import Recipe, Sources
 
 INCLUDE_DIR = os.path.realpath(os.path.join(os.path.dirname(os.path.dirname(__file__)), "include"))
 
-_INCLUDE = re.compile(rb'#[ \t]*include(?:_next)?[ \t]*(?:"([^"\n]+)"|<([^>\n]+)>|([A-Z_]\w*))')
+#: Its groups are a "name", a <name> and a macro.
+INCLUDE = re.compile(rb'#[ \t]*include(?:_next)?[ \t]*(?:"([^"\n]+)"|<([^>\n]+)>|([A-Z_]\w*))')
 _HEADER_ENDINGS = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl")
 
 
@@ -20,14 +26,25 @@ def with_core_headers(sources: Sources) -> Sources:
 
 
 def source_digest(sources: Sources) -> str:
-    """Covers the files, the headers that they can reach and the flags, but not where they lie.
+    """Covers the files, the headers that they can reach and the flags, but not where they lie."""
+    files = [os.fspath(file) for file in sources.files]
+    return content_digest(files, [os.fspath(each) for each in sources.include_dirs], sources.flags)
+
+
+def content_digest(files: Sequence[str], folders: Sequence[str], flags: Sequence[str] = ()) -> str:
+    digest = hashlib.sha256(repr(tuple(flags)).encode("utf-8", "backslashreplace"))
+    for path, text in reachable(files, folders):
+        digest.update(b"%s\0%d\0%s" % (os.fsencode(os.path.basename(path)), len(text), text))
+    return digest.hexdigest()
+
+
+def reachable(files: Sequence[str], folders: Sequence[str]) -> Iterator[tuple[str, bytes]]:
+    """The path and text of each file, and of each header that it can reach in these folders.
 
     `#if` is not evaluated, so a header that might be included counts. System headers belong to
     the compiler's identity.
     """
-    digest = hashlib.sha256(repr(tuple(sources.flags)).encode("utf-8", "backslashreplace"))
-    folders = [os.fspath(folder) for folder in sources.include_dirs]
-    pending = [os.fspath(file) for file in reversed(sources.files)]
+    pending = list(reversed(files))
     seen = set()
     while pending:
         path = pending.pop()
@@ -44,13 +61,12 @@ def source_digest(sources: Sources) -> str:
                 found=str(error),
                 fix="check the path, or reinstall the package that ships it",
             ) from error
-        digest.update(b"%s\0%d\0%s" % (os.fsencode(os.path.basename(path)), len(text), text))
+        yield path, text
         pending += _included_by(text, os.path.dirname(path), folders)
-    return digest.hexdigest()
 
 
 def _included_by(text: bytes, own_folder: str, folders: Sequence[str]) -> Iterator[str]:
-    for quoted, angled, macro in _INCLUDE.findall(text):
+    for quoted, angled, macro in INCLUDE.findall(text):
         if macro:  # only a preprocessor could tell which header this is
             yield from _every_header([own_folder, *folders])
             continue
@@ -85,13 +101,13 @@ def build_key(content: str, sources: Sources, target: str, recipe: Recipe) -> st
         target,
         os.uname().machine if hasattr(os, "uname") else "",
         [([relocated(word) for word in step.command], step.output) for step in recipe.steps],
-        [_identity(tool) for tool in recipe.tools],
+        [identity(tool) for tool in recipe.tools],
         [(name, os.environ.get(name)) for name in recipe.variables],
     )
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
 
 
-def _identity(tool: str) -> tuple[int, int] | None:
+def identity(tool: str) -> tuple[int, int] | None:
     try:
         status = os.stat(tool)
     except OSError:

@@ -37,7 +37,8 @@ def run(title: str, recipe: Recipe, work: Path, log: Path, progress: Progress) -
     with subprocess.Popen(
         [_find_ninja(), "-j", str(job_count())],
         cwd=work,
-        env={**os.environ, "NINJA_STATUS": "", "TMPDIR": str(work)},
+        # Not the folder's own path, since nvcc hands its temporary files' names to a shell.
+        env={**os.environ, "NINJA_STATUS": "", "TMPDIR": "."},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -121,6 +122,15 @@ def _failure(title: str, recipe: Recipe, work: Path, log: Path, ninja_said: str)
         found=found,
         fix="correct what the compiler reports, or choose another; `opdock report` lists them",
     )
+
+
+def transcript(recipe: Recipe, work: Path) -> str:
+    """The commands that ran in `work`, each followed by what it printed."""
+    lines = []
+    for n, step in enumerate(recipe.steps):
+        with contextlib.suppress(OSError):
+            lines += [shlex.join(step.command), decode((work / f".{n}.log").read_bytes())]
+    return "\n".join(filter(None, lines))
 
 
 def first_errors(output: str) -> str:

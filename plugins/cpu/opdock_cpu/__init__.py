@@ -67,6 +67,15 @@ def opdock_toolchains() -> list[Toolchain]:
 
 
 @opdock.hookimpl
+def opdock_extension_compiler(
+    language: str, standard: str
+) -> opdock.ExtensionCompiler | Unavailable | None:
+    from opdock_cpu import _extensions
+
+    return _extensions.compiler(standard) if language == "c++" else None
+
+
+@opdock.hookimpl
 def opdock_libraries() -> dict[str, str]:
     torch = host.torch_build()
     return {"gloo": torch.version} if torch else {}  # gloo is part of torch, and has no number

@@ -1,4 +1,4 @@
-"""gcc and clang. Finding one and writing its commands starts no process; only `survey` does."""
+"""gcc and clang. Finding one and writing its commands starts no process; only `examine` does."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from opdock import Recipe, Sources, Step, Toolchain, Unavailable
 from opdock_cpu._levels import LEVELS, machine
 
 _NAMES = ("c++", "g++", "clang++")
-_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "COMPILER_PATH", "GCC_EXEC_PREFIX")
+VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "COMPILER_PATH", "GCC_EXEC_PREFIX")
 _FLAGS = (
     "-std=c++17",
     "-O2",
@@ -23,6 +23,10 @@ _FLAGS = (
 )
 # With --as-needed, a kernel that uses nothing of libstdc++ does not depend on it.
 _LINK_FLAGS = ("-shared", "-Wl,--as-needed", "-Wl,-z,defs")
+NO_COMPILER = Unavailable(
+    reason=f"there is no C++ compiler: CXX is not set, and PATH has no {', '.join(_NAMES)}",
+    fix="install g++ or clang (apt install g++), or set CXX",
+)
 
 
 class Compiler(NamedTuple):
@@ -31,7 +35,7 @@ class Compiler(NamedTuple):
     rejected: str = ""
 
 
-def _candidates() -> Iterator[Compiler]:
+def candidates() -> Iterator[Compiler]:
     """`CXX` alone if it is set: a compiler that was asked for is never replaced."""
     if setting := os.environ.get("CXX", "").strip():
         yield _from_setting(setting)
@@ -84,12 +88,9 @@ def recipes(sources: Sources, target: str) -> list[Recipe] | Unavailable:
         if isinstance(verdict, Unavailable):
             return verdict
         target = verdict[0]
-    compilers = list(_candidates())
+    compilers = list(candidates())
     if not compilers:
-        return Unavailable(
-            reason=f"there is no C++ compiler: CXX is not set, and PATH has no {', '.join(_NAMES)}",
-            fix="install g++ or clang (apt install g++), or set CXX",
-        )
+        return NO_COMPILER
     if compilers[0].rejected:
         return Unavailable(reason=compilers[0].rejected, fix="correct CXX, or unset it")
     return [_recipe(compiler, sources, LEVELS[machine()][target].flags) for compiler in compilers]
@@ -107,40 +108,46 @@ def _recipe(compiler: Compiler, sources: Sources, level_flags: tuple[str, ...]) 
     return Recipe(
         toolchain=shlex.join(compiler.words),
         steps=[*objects, Step(command=link, output="kernel.so", needs=names)],
-        tools=[path for word in compiler.words if (path := _which(word))],
-        variables=_VARIABLES,
+        tools=programs_of(compiler),
+        variables=VARIABLES,
     )
 
 
+def programs_of(compiler: Compiler) -> list[str]:
+    return [path for word in compiler.words if (path := _which(word))]
+
+
 def survey() -> list[Toolchain]:
-    return [_examine(compiler) for compiler in _candidates()]
+    return [examine(compiler, "c++17")[0] for compiler in candidates()]
 
 
-def _examine(compiler: Compiler) -> Toolchain:
+def examine(compiler: Compiler, standard: str) -> tuple[Toolchain, dict[str, str]]:
+    """Starts it, and also gives the macros that it predefines."""
     # Predefined macros read the same in every locale, which `--version` does not.
-    macros, rejected = ({}, compiler.rejected) if compiler.rejected else _macros(compiler)
+    macros, rejected = ({}, compiler.rejected) if compiler.rejected else _macros(compiler, standard)
     is_clang = "__clang__" in macros
     parts = ("__clang_major__", "__clang_minor__") if is_clang else ("__GNUC__", "__GNUC_MINOR__")
     if not rejected and parts[0] not in macros:
         rejected = "it is neither gcc nor clang"
-    return Toolchain(
+    found = Toolchain(
         name="c++" if rejected else "clang" if is_clang else "gcc",
         path=shlex.join(compiler.words),
         version=".".join(macros[part] for part in parts if part in macros),
         found=compiler.found,
         rejected=rejected,
     )
+    return found, macros
 
 
-def _macros(compiler: Compiler) -> tuple[dict[str, str], str]:
+def _macros(compiler: Compiler, standard: str) -> tuple[dict[str, str], str]:
     import subprocess
 
-    command = [*compiler.words, "-std=c++17", "-x", "c++", "-dM", "-E", os.devnull]
+    command = [*compiler.words, f"-std={standard}", "-x", "c++", "-dM", "-E", os.devnull]
     try:
         done = subprocess.run(command, capture_output=True, timeout=20, check=False)
     except (OSError, subprocess.TimeoutExpired) as error:
         return {}, str(error)
     if done.returncode != 0:
         said = done.stderr.decode("utf-8", "replace").strip().partition("\n")[0]
-        return {}, f"it cannot compile C++17 (status {done.returncode}) {said}".strip()
+        return {}, f"it cannot compile {standard.upper()} (status {done.returncode}) {said}".strip()
     return dict(re.findall(r"#define (\w+) (\S+)", done.stdout.decode("utf-8", "replace"))), ""

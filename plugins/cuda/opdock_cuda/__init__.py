@@ -57,6 +57,22 @@ def opdock_toolchains() -> list[Toolchain]:
 
 
 @opdock.hookimpl
+def opdock_find_library(name: str) -> opdock.Library | Unavailable | None:
+    from opdock_cuda import _libraries
+
+    return _libraries.find(name)
+
+
+@opdock.hookimpl
+def opdock_extension_compiler(
+    language: str, standard: str, flags: Sequence[str], host: Sequence[str], present: Sequence[str]
+) -> opdock.ExtensionCompiler | Unavailable | None:
+    from opdock_cuda import _extensions
+
+    return _extensions.compiler(standard, flags, host, present) if language == "cuda" else None
+
+
+@opdock.hookimpl
 def opdock_gpu_driver() -> object:
     from opdock_cuda._driver import CudaDriver
 

@@ -1,24 +1,24 @@
-"""Finds NVRTC and nvcc by their files. Nothing is loaded or started."""
+"""Finds NVRTC, nvcc and the folders of libraries by their files. Nothing is loaded or started."""
 
 import glob
 import os
 import re
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from opdock import gpu, host
 
-_HOME_VARIABLES = ("CUDA_HOME", "CUDA_PATH")
+HOME_VARIABLES = ("CUDA_HOME", "CUDA_PATH")
 SYSTEM_ROOTS = ("/usr/local/cuda", "/usr/local/cuda-*", "/opt/cuda", "/usr")
 _LIBRARY_FOLDERS = ("lib64", "lib", "targets/*/lib", "lib/*-linux-gnu")
-_HEADER_FOLDERS = ("include", "targets/*/include")
+_HEADER_FOLDERS = ("include", "targets/*/include", "include/*-linux-gnu")
 
 
 def compilers() -> list[gpu.Compiler]:
     """Best first: the user's toolkit; then NVRTC before nvcc, and wheels before the rest."""
     torch = host.torch_build()
-    named = [each for name in _HOME_VARIABLES for each in _named(name)]
+    named = [each for name in HOME_VARIABLES for each in _named(name)]
     others = [each for root, how in _roots(torch) for each in _compilers_in(root, how)]
     if path := shutil.which("nvcc"):
         # It may be a wrapper script, and then its parent is no toolkit.
@@ -40,10 +40,40 @@ def _named(variable: str) -> list[gpu.Compiler]:
     return list(_compilers_in(os.path.abspath(root), variable)) or [miss]
 
 
-def _roots(torch: host.TorchBuild | None) -> Iterator[tuple[str, str]]:
+def named_roots(variables: Sequence[str]) -> list[tuple[str, str]]:
+    return [(os.path.abspath(os.environ[name]), name) for name in variables if os.environ.get(name)]
+
+
+def library_roots(*wheels: str) -> list[tuple[str, str]]:
+    """Wheels come before CUDA_HOME: torch loads their libraries, and a process holds one copy."""
+    roots = [*named_roots(HOME_VARIABLES), *_roots(host.torch_build(), wheels)]
+    return sorted(roots, key=lambda each: each[1] != "in a wheel")
+
+
+def other_major(root: str) -> str:
+    """Why torch cannot use this toolkit's libraries, if it cannot."""
+    torch, version = host.torch_build(), toolkit_version(root)
+    if torch and torch.cuda and version and str(version[0]) != torch.cuda.partition(".")[0]:
+        return f"it is CUDA {version[0]}, and torch was built for {torch.cuda}"
+    return ""
+
+
+def headers_in(root: str, name: str) -> list[str]:
+    return gpu.matches(root, *(f"{folder}/{name}" for folder in _HEADER_FOLDERS))
+
+
+def libraries_in(root: str, name: str) -> list[str]:
+    """Wheels hold no libNAME.so, only libNAME.so.MAJOR."""
+    names = (f"lib{name}.so", f"lib{name}.so.[0-9]*")
+    return gpu.matches(root, *(f"{folder}/{each}" for folder in _LIBRARY_FOLDERS for each in names))
+
+
+def _roots(
+    torch: host.TorchBuild | None, wheels: Sequence[str] = ("cuda_nvrtc", "cuda_nvcc")
+) -> Iterator[tuple[str, str]]:
     sites = [os.path.dirname(torch.folder)] if torch else []
     for site in dict.fromkeys([*sites, *(entry for entry in sys.path if os.path.isabs(entry))]):
-        for root in gpu.matches(site, "nvidia/cu[0-9]*", "nvidia/cuda_nvrtc", "nvidia/cuda_nvcc"):
+        for root in gpu.matches(site, *(f"nvidia/{each}" for each in ("cu[0-9]*", *wheels))):
             yield root, "in a wheel"
     if torch:
         yield torch.folder, "inside torch"
@@ -66,7 +96,7 @@ def _compilers_in(root: str, how: str) -> Iterator[gpu.Compiler]:
             yield gpu.Compiler("nvrtc", path, how, (major,), "libnvrtc-builtins is not beside it")
     nvcc = os.path.join(root, "bin/nvcc")
     if os.access(nvcc, os.X_OK):
-        yield gpu.Compiler("nvcc", nvcc, how, _toolkit_version(root) or _wrapped_version(nvcc))
+        yield gpu.Compiler("nvcc", nvcc, how, toolkit_version(root) or _wrapped_version(nvcc))
 
 
 def builtins_of(nvrtc: str) -> str:
@@ -76,10 +106,8 @@ def builtins_of(nvrtc: str) -> str:
     )
 
 
-def _toolkit_version(root: str) -> tuple[int, ...]:
-    for header in gpu.matches(
-        root, *(f"{folder}/cuda_runtime_api.h" for folder in _HEADER_FOLDERS)
-    ):
+def toolkit_version(root: str) -> tuple[int, ...]:
+    for header in headers_in(root, "cuda_runtime_api.h"):
         if match := re.search(rb"#define\s+CUDART_VERSION\s+(\d+)", _start_of(header)):
             return int(match[1]) // 1000, int(match[1]) % 1000 // 10
     return ()
@@ -88,7 +116,7 @@ def _toolkit_version(root: str) -> tuple[int, ...]:
 def _wrapped_version(path: str) -> tuple[int, ...]:
     text = _start_of(path)
     match = re.search(rb"(/[^\s\"']+)/bin/nvcc", text) if text.startswith(b"#!") else None
-    return _toolkit_version(os.fsdecode(match[1])) if match else ()
+    return toolkit_version(os.fsdecode(match[1])) if match else ()
 
 
 def _start_of(path: str) -> bytes:

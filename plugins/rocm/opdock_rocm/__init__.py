@@ -57,6 +57,22 @@ def opdock_toolchains() -> list[Toolchain]:
 
 
 @opdock.hookimpl
+def opdock_find_library(name: str) -> opdock.Library | Unavailable | None:
+    from opdock_rocm import _libraries
+
+    return _libraries.find(name)
+
+
+@opdock.hookimpl
+def opdock_extension_compiler(
+    language: str, standard: str, flags: Sequence[str], present: Sequence[str]
+) -> opdock.ExtensionCompiler | Unavailable | None:
+    from opdock_rocm import _extensions
+
+    return _extensions.compiler(language, standard, flags, present)
+
+
+@opdock.hookimpl
 def opdock_gpu_driver() -> object:
     from opdock_rocm._driver import HipDriver
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from opdock import gpu, host
 
-_HOME_VARIABLES = ("ROCM_PATH", "ROCM_HOME", "HIP_PATH")
+HOME_VARIABLES = ("ROCM_PATH", "ROCM_HOME", "HIP_PATH")
 SYSTEM_ROOTS = ("/opt/rocm", "/opt/rocm-*", "/usr")
 _LIBRARY_FOLDERS = ("lib", "lib64", "lib/*-linux-gnu")
 _PROGRAMS = (
@@ -32,9 +32,7 @@ def _of_torch() -> Iterator[Root]:
 
 def _named() -> list[Root]:
     return [
-        (os.path.abspath(os.environ[name]), name)
-        for name in _HOME_VARIABLES
-        if os.environ.get(name)
+        (os.path.abspath(os.environ[name]), name) for name in HOME_VARIABLES if os.environ.get(name)
     ]
 
 
@@ -54,6 +52,13 @@ def libraries(name: str) -> list[str]:
     """Every copy of a library, with the one that torch uses first."""
     roots = [*_of_torch(), *_named(), *_others()]
     return [path for root, _ in roots for path in _libraries_in(root, name)]
+
+
+def development_roots() -> list[str]:
+    """Where headers may lie, with the user's ROCm first."""
+    torch = host.torch_build()
+    wheels = gpu.matches(os.path.dirname(torch.folder), "_rocm_sdk_devel") if torch else []
+    return [*(r for r, _ in _named()), *wheels, *(r for r, _ in (*_of_torch(), *_others()))]
 
 
 def compilers() -> list[gpu.Compiler]:

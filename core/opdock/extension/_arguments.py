@@ -1,0 +1,125 @@
+"""A call's arguments, checked, with every path made absolute."""
+
+import os
+from collections.abc import Iterable
+from typing import Literal
+
+import torch
+
+from opdock.extension import _flags
+from opdock.extension._flags import FOLDER_OPTIONS, HEADER_OPTIONS, values_of
+
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+Kind = Literal["module", "library", "program"]
+
+TORCH_FOLDER = os.path.dirname(os.path.abspath(torch.__file__))
+_NATIVE = ("-march=native", "-mcpu=native")
+_LANGUAGES = {".cu": "cuda", ".cuh": "cuda", ".hip": "hip", ".sycl": "sycl"}
+
+
+class Extension:
+    def __init__(
+        self,
+        name: str,
+        kind: Kind,
+        sources: Paths,
+        include_dirs: Paths | None,
+        flags: list[str],
+        device_flags: list[str],
+        link_flags: list[str],
+        libraries: list[str],
+        with_cuda: bool | None,
+        with_sycl: bool | None,
+    ) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f"name must be a str, not {type(name).__name__}")
+        if not name or (kind == "module" and not (name.isascii() and name.isidentifier())):
+            raise ValueError(f"name must be letters, digits and '_', as in C, not {name!r}")
+        self.name, self.kind, self.libraries = name, kind, libraries
+        self.title = f"the extension {name}"
+        self.sources = list(dict.fromkeys(map(_absolute, texts(sources, "sources"))))
+        if not self.sources:
+            raise ValueError("sources must name at least one file")
+        self.include_dirs = [_absolute(each) for each in texts(include_dirs, "extra_include_paths")]
+        self.flags = _flags.changed(flags, HEADER_OPTIONS, _anchored)
+        self.device_flags = _flags.changed(device_flags, HEADER_OPTIONS, _anchored)
+        self.link_flags = [
+            _absolute(word) if not word.startswith("-") and os.path.isfile(word) else word
+            for word in _flags.changed(link_flags, ["-L"], _anchored)
+        ]
+        self.processor = _processor([*flags, *device_flags])
+        self.language = _device_language(self.sources, with_cuda, with_sycl)
+
+    def own_files(self) -> list[str]:
+        """What is read whole into the binary, apart from the headers that these include."""
+        forced = values_of([*self.flags, *self.device_flags], "-include")
+        archives = [
+            os.path.join(folder, f"lib{name}.a")
+            for folder in values_of(self.link_flags, "-L")
+            for name in values_of(self.link_flags, "-l")
+        ]
+        archives += [word for word in self.link_flags if word.endswith((".a", ".o"))]
+        return [*self.sources, *filter(os.path.isfile, [*forced, *archives])]
+
+    def own_folders(self) -> list[str]:
+        """Where the user's headers lie. torch's are known by its version."""
+        named = values_of([*self.flags, *self.device_flags], *FOLDER_OPTIONS)
+        torch_headers = os.path.join(TORCH_FOLDER, "include")
+        return [each for each in (*self.include_dirs, *named) if not each.startswith(torch_headers)]
+
+
+def texts(given: Paths | None, what: str) -> list[str]:
+    """One text or path stands for a list of one."""
+    if given is None:
+        return []
+    items = given if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
+    found = []
+    for item in items:
+        if not isinstance(item, str | os.PathLike):
+            raise TypeError(f"{what} must hold str or paths, not {type(item).__name__}")
+        found.append(os.fsdecode(item))
+        if "\0" in found[-1]:
+            raise ValueError(f"{what} holds a null character: {item!r}")
+    return found
+
+
+def words(flags: Paths | None, what: str) -> list[str]:
+    return [word for flag in texts(flags, what) for word in _flags.split(flag.strip()) if word]
+
+
+def language_of(source: str) -> str:
+    return _LANGUAGES.get(os.path.splitext(source)[1], "c++")
+
+
+def _device_language(
+    sources: list[str], with_cuda: bool | None, with_sycl: bool | None
+) -> str | None:
+    found = set(map(language_of, sources)) - {"c++"}
+    found |= {name for name, wanted in (("cuda", with_cuda), ("sycl", with_sycl)) if wanted}
+    if "sycl" in found and len(found) > 1:
+        raise ValueError("one extension cannot hold both SYCL and CUDA or HIP")
+    if found and (with_sycl if "sycl" in found else with_cuda) is False:
+        raise ValueError("sources hold device code, so with_cuda or with_sycl cannot be False")
+    return "hip" if "hip" in found else next(iter(found), None)
+
+
+def _absolute(path: str) -> str:
+    # Not `abspath`, which would misread `link/..`.
+    return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+
+
+def _anchored(path: str) -> str:
+    """The compiler runs in another folder. What is not here may be on its search path."""
+    return _absolute(path) if os.path.exists(path) else path
+
+
+def _processor(flags: list[str]) -> str:
+    """What `-march=native` means here, since unlike processors may share one cache."""
+    if not any(option in flag for flag in flags for option in _NATIVE):
+        return ""
+    try:
+        with open("/proc/cpuinfo", encoding="ascii", errors="replace") as file:
+            first = file.read(1 << 14).partition("\n\n")[0].splitlines()
+    except OSError:
+        return os.uname().nodename
+    return "\n".join(line for line in first if line.startswith(("flags", "Features")))

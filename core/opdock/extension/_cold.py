@@ -1,0 +1,94 @@
+"""An extension that has no receipt: choose compilers, find libraries, then look up or build."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from opdock._text import printable
+from opdock.build import _cache, _cold, _inputs, _ninja
+from opdock.build._builder import Job
+from opdock.extension import _compilers, _flags, _libraries, _needs, _precompiled, _receipts
+from opdock.extension._arguments import TORCH_FOLDER, Extension
+from opdock.extension._opening import Binary
+from opdock.extension._plan import Plan
+from opdock.hookspecs import Library, Recipe, Sources
+from opdock.registry import Backend
+
+
+def obtain(
+    extension: Extension, content: str, place: _receipts.Place | None, verbose: bool
+) -> Binary:
+    found = [_libraries.search(name) for name in extension.libraries]
+    plan = _plan(extension, [each.library for each in found])
+    job = _job(plan, content, place and place.cache, verbose)
+    path = (job.entry and _cache.find(job.entry)) or _cold.build(job).path
+    binary = Binary(path, plan.host.compiler.command, plan.preload)
+    if place and path.parent == job.entry:
+        place.leave(
+            binary,
+            variables=[
+                name for each in (*plan.compilers, *plan.libraries) for name in each.variables
+            ],
+            tools=[tool for each in plan.compilers for tool in each.tools],
+            files=[*plan.files, *(each.described_by for each in found if each.described_by)],
+            devices=plan.devices,
+        )
+    return binary
+
+
+def _plan(extension: Extension, libraries: list[Library]) -> Plan:
+    needs = _needs.of(extension)
+    host_standard = _needs.standard(extension, extension.flags, needs)
+    if needs.python:
+        _needs.check_python_headers(extension)
+    host = _compilers.for_host(extension, host_standard)
+    if extension.language is None:
+        return Plan(extension, needs, host, None, libraries, extension.link_flags)
+    standard = _needs.standard(extension, extension.device_flags, needs)
+    device = _compilers.for_device(extension, standard, host.compiler)
+    named, link_flags = _vendor_libraries(device.backend, extension.link_flags)
+    return Plan(extension, needs, host, device, [*libraries, *named], link_flags)
+
+
+def _vendor_libraries(backend: Backend, flags: list[str]) -> tuple[list[Library], list[str]]:
+    """Takes out such flags as -lcublas. Wheels hold no libcublas.so for the linker to find."""
+    libraries, rest = [], []
+    for option, value in _flags.pairs(flags, ["-l"]):
+        is_open = option and not _libraries.linked_file(value, flags)
+        if is_open and isinstance(found := _libraries.ask_vendor(backend, value), Library):
+            libraries.append(found)
+        else:
+            rest.append(option + value)
+    return libraries, rest
+
+
+def _job(plan: Plan, content: str, cache: Path | None, verbose: bool) -> Job:
+    extension, recipe = plan.extension, plan.recipe()
+
+    @contextlib.contextmanager
+    def stage(work: Path) -> Iterator[Recipe]:
+        faster = plan.recipe(_precompiled.offer(plan, cache, work))
+        try:
+            with plan.staging.laid_out_in(work):
+                yield faster
+        finally:
+            if verbose:
+                print(printable(_ninja.transcript(faster, work)), file=sys.stderr)
+
+    sources = Sources(files=extension.own_files(), include_dirs=extension.own_folders())
+    movable = Sources(
+        files=sources.files,
+        include_dirs=[*sources.include_dirs, TORCH_FOLDER, _needs.PYTHON_HEADERS],
+    )
+    facts = (
+        _receipts.torch_identity() if plan.needs.torch == "this build" else plan.needs.torch,
+        _receipts.python_identity() if plan.needs.python else "",
+        extension.processor,
+        plan.devices,
+        plan.link_flags,  # a run path stays where it is
+        [(each.name, each.version) for each in plan.libraries],
+    )
+    key = _inputs.build_key(content, movable, ascii(facts), recipe)
+    entry = cache and _cache.op_folder(cache, "extension", "binaries", extension.name) / key
+    return Job(extension.title, recipe, sources, content, cache, entry, stage)

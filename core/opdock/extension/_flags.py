@@ -1,0 +1,47 @@
+"""Reads a user's compiler flags. They stay words: nothing in them is expanded or run."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+
+FOLDER_OPTIONS = ("-I", "-isystem", "-iquote", "-idirafter")
+HEADER_OPTIONS = (*FOLDER_OPTIONS, "-include")
+
+
+def split(flag: str) -> list[str]:
+    """torch hands flags to a shell, so "-O2 -g" is two. A path that exists is taken whole."""
+    if not any(character in flag for character in " \t\n'\"\\"):
+        return [flag]
+    start = 2 if flag.startswith(("-I", "-L")) else max(flag.find("/"), 0)
+    if os.path.exists(flag) or (" " not in flag[:start] and os.path.exists(flag[start:])):
+        return [flag]
+    import shlex
+
+    try:
+        return shlex.split(flag)
+    except ValueError:
+        return [flag]
+
+
+def pairs(flags: Sequence[str], options: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Each of these options with its value, joined to it or not, and ("", word) for the rest."""
+    rest = iter(flags)
+    for word in rest:
+        if option := next((each for each in options if word.startswith(each)), ""):
+            yield option, word[len(option) :].removeprefix("=") or next(rest, "")
+        else:
+            yield "", word
+
+
+def values_of(flags: Sequence[str], *options: str) -> list[str]:
+    return [value for option, value in pairs(flags, options) if option]
+
+
+def changed(
+    flags: Sequence[str], options: Sequence[str], change: Callable[[str], str]
+) -> list[str]:
+    """The flags, with `change` applied to the value of each of these options."""
+    return [
+        word
+        for option, value in pairs(flags, options)
+        for word in ((option, change(value)) if option else (value,))
+    ]

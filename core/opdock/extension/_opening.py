@@ -1,0 +1,77 @@
+"""Brings a built extension into this process."""
+
+import ctypes
+import importlib.machinery
+import importlib.util
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+
+from opdock._locks import ForkSafeLock
+from opdock.build import _inputs
+from opdock.errors import BuildError
+from opdock.extension._arguments import Extension
+
+
+class Binary(NamedTuple):
+    path: Path  # its name is its digest
+    compiler: Sequence[str]  # the command that linked it
+    preload: Sequence[str]  # libraries that it cannot find by itself
+
+
+_lock = ForkSafeLock()
+_loaded: dict[str, dict[str, ModuleType | str]] = {}  # by name, then by digest
+
+
+def load(extension: Extension, binary: Binary) -> ModuleType | str:
+    if extension.kind == "program":
+        return os.fspath(binary.path)
+    with _lock():
+        builds = _loaded.setdefault(extension.name, {})
+        if binary.path.name not in builds:
+            if builds:
+                _refuse_to_register_twice(extension)
+            try:
+                builds[binary.path.name] = _open(extension, binary, len(builds))
+            except (ImportError, OSError) as error:
+                from opdock.extension._load_errors import explain
+
+                raise explain(extension, binary, error) from error
+        return builds[binary.path.name]
+
+
+def _open(extension: Extension, binary: Binary, earlier_builds: int) -> ModuleType | str:
+    path = os.fspath(binary.path)
+    for library in binary.preload:
+        ctypes.CDLL(library)
+    if extension.kind == "library":
+        torch.ops.load_library(path)
+        return path
+    # pybind11 remembers modules by their full name, and Python looks for the last part alone.
+    name = f"v{earlier_builds}.{extension.name}" if earlier_builds else extension.name
+    loader = importlib.machinery.ExtensionFileLoader(name, path)
+    module = importlib.util.module_from_spec(
+        importlib.machinery.ModuleSpec(name, loader, origin=path)
+    )
+    module.__file__ = path
+    loader.exec_module(module)
+    return module
+
+
+def _refuse_to_register_twice(extension: Extension) -> None:
+    """torch would end the process."""
+    defined = re.compile(rb"^[ \t]*(?:STABLE_)?TORCH_LIBRARY(?:_FRAGMENT)?\s*\(\s*(\w+)", re.M)
+    for _, text in _inputs.reachable(extension.sources, extension.own_folders()):
+        for namespace in map(os.fsdecode, defined.findall(text)):
+            taken = torch._C._dispatch_get_all_op_names()
+            if any(op.startswith(f"{namespace}::") for op in taken):
+                raise BuildError(
+                    f"{extension.title} was rebuilt, but cannot be loaded a second time.",
+                    found=f"an earlier build has defined the operators of {namespace}",
+                    fix="restart Python; the new build is cached",
+                )

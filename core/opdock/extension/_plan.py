@@ -1,0 +1,141 @@
+"""The commands that build one extension."""
+
+import os
+from collections.abc import Callable, Sequence
+
+import torch
+
+from opdock.extension import _flags
+from opdock.extension._arguments import TORCH_FOLDER, Extension, language_of
+from opdock.extension._compilers import Chosen
+from opdock.extension._needs import PYTHON_HEADERS, TORCH_HEADERS, Needs
+from opdock.extension._staging import Staging
+from opdock.hookspecs import Library, Recipe, Step
+
+TORCH_LIBRARIES = os.path.join(TORCH_FOLDER, "lib")
+_TRANSLATED = "translated"
+# The compiler knows these, and naming one again breaks libstdc++'s #include_next.
+_SYSTEM_HEADERS = ("/usr/include",)
+_SYSTEM_LIBRARIES = ("/lib", "/usr/lib")
+
+
+class Plan:
+    def __init__(
+        self,
+        extension: Extension,
+        needs: Needs,
+        host: Chosen,
+        device: Chosen | None,
+        libraries: Sequence[Library],
+        link_flags: Sequence[str],
+    ) -> None:
+        self.extension, self.needs, self.host, self.device = extension, needs, host, device
+        self.compilers = [each.compiler for each in (host, device) if each]
+        self.libraries = [*(each.runtime for each in self.compilers if each.runtime), *libraries]
+        self.files = list(dict.fromkeys(file for each in self.libraries for file in each.files))
+        # The targets of the devices that are here, if the binary depends on them.
+        self.devices = {}
+        if device and device.compiler.follows_devices:
+            self.devices[device.backend.name] = device.present
+        self.staging = Staging(extension, bool(device and device.compiler.translator))
+        self.link_flags = [*link_flags, *self._outside_libraries()]
+        # A run path cannot hold a colon, and the loader expands a dollar sign in it.
+        self.preload = [file for file in self._shared() if not _fits_run_path(file)]
+
+    def recipe(self, faster: Callable[[str], Sequence[str]] = lambda source: ()) -> Recipe:
+        """`faster` gives flags for a C++ source that speed up its compile, and change nothing."""
+        first = self._translation()
+        objects = []
+        for n, source in enumerate(self.extension.sources):
+            command = self._compile(source, faster)
+            needs = [step.output for step in first]
+            objects.append(Step(command=[*command, "-o", f"{n}.o"], output=f"{n}.o", needs=needs))
+        return Recipe(
+            toolchain=" with ".join(each.name for each in reversed(self.compilers)),
+            steps=[*first, *objects, self._link([step.output for step in objects])],
+            tools=[*(tool for each in self.compilers for tool in each.tools), *self.files],
+            variables=self.host.compiler.variables,
+        )
+
+    def host_command(self) -> list[str]:
+        """All that a C++ source's compile shares with any other extension's."""
+        flags = self._flags(self.host, self.extension.flags, self.staging.place)
+        return [*self.host.compiler.command, *flags]
+
+    def _compile(self, source: str, faster: Callable[[str], Sequence[str]]) -> list[str]:
+        name = [f"-DTORCH_EXTENSION_NAME={self.extension.name}"] * self._is_named()
+        if self.device is None or language_of(source) == "c++":
+            return [*self.host_command(), *name, *faster(source), "-c", self.staging.place(source)]
+        path, beside = self.staging.plain_source(source)
+        own = self.extension.device_flags
+        if self.device.compiler.takes_host_flags:
+            own = [*self.extension.flags, *own]
+        flags = self._flags(self.device, own, self.staging.plain)
+        return [*self.device.compiler.command, *beside, *flags, *name, "-c", path]
+
+    def _is_named(self) -> bool:
+        return self.extension.kind != "program" and self.extension.name.isidentifier()
+
+    def _flags(self, chosen: Chosen, own: Sequence[str], place: Callable[[str], str]) -> list[str]:
+        folders = [*TORCH_HEADERS] if self.needs.torch != "nothing" else []
+        folders += [folder for each in self.libraries for folder in each.include_dirs]
+        folders += [PYTHON_HEADERS] if self.needs.python else []
+        flags = [flag for each in self.libraries for flag in each.flags]
+        flags += _torch_macros() if self.needs.torch == "this build" else []
+        flags += ["-DTORCH_API_INCLUDE_EXTENSION_H"] if self.extension.kind != "program" else []
+        flags += [word for folder in self.extension.include_dirs for word in ("-I", folder)]
+        for folder in dict.fromkeys(folders):
+            flags += ["-isystem", folder] if folder not in _SYSTEM_HEADERS else []
+        flags += [] if _flags.values_of(own, "-std=", "--std") else [f"-std={chosen.standard}"]
+        return _flags.changed([*flags, *own], _flags.HEADER_OPTIONS, place)
+
+    def _translation(self) -> list[Step]:
+        if self.device is None or not self.staging.copies:
+            return []
+        folders = map(self.staging.place, self.extension.own_folders())
+        files = self.staging.copies.values()
+        command = [*self.device.compiler.translator, *files, "--", *folders]
+        return [Step(command=command, output=_TRANSLATED)]
+
+    def _link(self, objects: list[str]) -> Step:
+        is_program = self.extension.kind == "program"
+        output = "extension" if is_program else "extension.so"
+        command = [*self.host.compiler.command, *([] if is_program else ["-shared"]), *objects]
+        # torch has loaded these already, so a binary that names no folder fits any install.
+        command += ["-L", TORCH_LIBRARIES, *self.link_flags]
+        command += ["-Wl,--no-as-needed" if is_program else "-Wl,--as-needed"]
+        if self.needs.torch != "nothing":
+            command += ["-lc10", "-ltorch_cpu", "-ltorch"]
+            command += ["-ltorch_python"] if self.needs.python and not is_program else []
+        return Step(command=[*command, "-o", output], output=output, needs=objects)
+
+    def _shared(self) -> list[str]:
+        return [file for file in self.files if not file.endswith(".a")]
+
+    def _outside_libraries(self) -> list[str]:
+        folders = [os.path.dirname(file) for file in self._shared()]
+        folders += [TORCH_LIBRARIES] if self.extension.kind == "program" else []
+        flags = [*self.files, *(flag for each in self.libraries for flag in each.link_flags)]
+        for folder in filter(_fits_run_path, dict.fromkeys(folders)):
+            if not _is_searched_anyway(folder):
+                # The older kind of run path also serves the libraries' own dependencies.
+                flags += ["-Wl,--disable-new-dtags", "-Xlinker", "-rpath", "-Xlinker", folder]
+        return flags
+
+
+def _fits_run_path(path: str) -> bool:
+    return ":" not in path and "$" not in path
+
+
+def _is_searched_anyway(folder: str) -> bool:
+    plain = os.path.dirname(folder) if folder.endswith("-linux-gnu") else folder
+    return plain.removesuffix("64") in _SYSTEM_LIBRARIES
+
+
+def _torch_macros() -> list[str]:
+    """Older releases record the ABI that their own compiler gave them."""
+    macros = [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
+    for name in ("PYBIND11_COMPILER_TYPE", "PYBIND11_STDLIB", "PYBIND11_BUILD_ABI"):
+        if (value := getattr(torch._C, f"_{name}", None)) is not None:
+            macros.append(f'-D{name}="{value}"')
+    return macros

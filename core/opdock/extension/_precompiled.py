@@ -1,0 +1,106 @@
+"""Makes gcc faster on torch's headers, without changing what it writes.
+
+A precompiled torch/extension.h takes longer to make than a compile that it saves, and is large.
+So an extension's first build never makes one, and its second does: someone is editing it.
+"""
+
+import contextlib
+import os
+import re
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from opdock import host
+from opdock.build import _cache, _cold, _inputs, _ninja
+from opdock.build._builder import Job
+from opdock.errors import BuildError
+from opdock.extension import _flags, _receipts
+from opdock.extension._arguments import language_of
+from opdock.extension._needs import TORCH_HEADERS
+from opdock.extension._plan import Plan
+from opdock.hookspecs import Recipe, Sources, Step
+
+_HEADER = os.path.join(TORCH_HEADERS[0], "torch/extension.h")
+_COMES_FIRST = re.compile(
+    rb'(?:\s|//[^\n\\]*\n|/\*(?:[^*]|\*(?!/))*\*/)*#\s*include\s*[<"]torch/extension\.h[>"]'
+)
+_ROOM_FOR_IT = 8 << 30
+# All that gcc parses stays alive, so its early collections find little garbage.
+_FEWER_COLLECTIONS = ("--param", f"ggc-min-heapsize={3 << 19}")
+_MEMORY_FOR_THAT = 3 << 30
+
+
+def offer(plan: Plan, cache: Path | None, work: Path) -> Callable[[str], Sequence[str]]:
+    """Gives the flags that speed up each source. Call it once for each compile of an extension."""
+    if not plan.host.compiler.name.startswith("gcc ") or plan.needs.torch != "this build":
+        return lambda source: ()
+    jobs = min(_ninja.job_count(), len(plan.extension.sources))
+    roomy = _FEWER_COLLECTIONS if host.available_memory() >= jobs * _MEMORY_FOR_THAT else ()
+    served = [each for each in plan.extension.sources if _starts_with_the_header(each)]
+    if not (served and cache and _may_share(plan) and (path := _obtain(plan, cache, roomy))):
+        return lambda source: roomy
+    # If gcc finds it unfit, or it has just been pruned, gcc reads the header's text instead.
+    (work / "precompiled.h").write_text("#include <torch/extension.h>\n")
+    (work / "precompiled.h.gch").symlink_to(path)
+    return lambda source: [*roomy, *(["-include", "precompiled.h"] if source in served else [])]
+
+
+def _starts_with_the_header(source: str) -> bool:
+    return language_of(source) == "c++" and bool(_COMES_FIRST.match(Path(source).read_bytes()))
+
+
+def _may_share(plan: Plan) -> bool:
+    """Not if a header of the user's could take the place of one that torch includes."""
+    if plan.staging.copies or _flags.values_of(plan.extension.flags, "-include"):
+        return False
+    taken = {name for folder in (*TORCH_HEADERS, "/usr/include") for name in _names_in(folder)}
+    own = {name for folder in plan.extension.own_folders() for name in _names_in(folder)}
+    return not own & {*taken, "Python.h"}
+
+
+def _names_in(folder: str) -> list[str]:
+    return os.listdir(folder) if os.path.isdir(folder) else []
+
+
+def _obtain(plan: Plan, cache: Path, flags: Sequence[str]) -> Path | None:
+    wish = os.environ.get("OPDOCK_PRECOMPILE", "").strip()
+    if wish == "0":
+        return None
+    own = plan.extension.own_folders()
+    command = [
+        word
+        for option, value in _flags.pairs(plan.host_command(), _flags.FOLDER_OPTIONS)
+        for word in ((option, value) if option else (value,))
+        if not (option and value in own)
+    ]
+
+    def recipe(*faster: str) -> Recipe:
+        words = [*command, *faster, "-x", "c++-header", _HEADER, "-o", "torch.gch"]
+        compiler = plan.host.compiler
+        steps = [Step(command=words, output="torch.gch")]
+        return Recipe(
+            toolchain=compiler.name, steps=steps, tools=compiler.tools, variables=compiler.variables
+        )
+
+    sources = Sources(files=[_HEADER])
+    content = _inputs.source_digest(sources)
+    facts = _receipts.torch_identity(), _receipts.python_identity(), plan.extension.processor
+    key = _inputs.build_key(content, sources, ascii(facts), recipe())
+    entry = _cache.op_folder(cache, "extension", "headers", "torch") / key
+    with contextlib.suppress(OSError, BuildError):  # the extension's own compile will say why
+        if path := _cache.find(entry):
+            return path
+        is_worth_it = wish == "1" or _is_rebuilt(plan, cache, key)
+        if is_worth_it and shutil.disk_usage(cache).free > _ROOM_FOR_IT:
+            job = Job("torch's headers", recipe(*flags), sources, content, cache, entry)
+            return _cold.build(job).path
+    return None
+
+
+def _is_rebuilt(plan: Plan, cache: Path, key: str) -> bool:
+    """Notes that this extension has compiled these headers, and says whether it had before."""
+    note = _cache.op_folder(cache, "extension", "binaries", plan.extension.name) / f"{key}.lock"
+    was_there = note.exists()
+    note.touch()
+    return was_there

@@ -1,0 +1,115 @@
+"""A receipt says which binary a call led to, and on what facts, so that a repeat asks no plugin.
+
+It is only a short cut. If any of its facts has changed, the binary's key is worked out afresh.
+Receipts lie in the cache as artifacts do, each named for its own digest.
+"""
+
+import contextlib
+import hashlib
+import importlib.machinery
+import json
+import os
+import shutil
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import opdock
+from opdock.build import _cache, _inputs
+from opdock.extension._arguments import TORCH_FOLDER, Extension
+from opdock.extension._opening import Binary
+
+
+def torch_identity() -> str:
+    library = _inputs.identity(os.path.join(TORCH_FOLDER, "lib/libtorch_cpu.so"))
+    # Two installs of one release differ in age alone. Two builds of one checkout may too.
+    is_release = "git" not in torch.__version__
+    build = torch.version.git_version, torch.version.cuda, torch.version.hip
+    return f"torch {torch.__version__} {build} {library and library[: 1 if is_release else 2]}"
+
+
+def python_identity() -> str:
+    return importlib.machinery.EXTENSION_SUFFIXES[0]
+
+
+def present_targets(backend: str) -> list[str]:
+    from opdock import registry
+
+    detection = registry.backend(backend).detection
+    return sorted({device.arch for device in detection.devices}) if detection else []
+
+
+class Place:
+    """Where the receipts of one call lie."""
+
+    def __init__(self, cache: Path, extension: Extension, content: str) -> None:
+        self.cache = cache
+        installed = opdock.__version__, torch_identity(), TORCH_FOLDER, sys.prefix
+        facts = vars(extension), content, installed, python_identity(), os.uname().machine
+        key = hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
+        self._entry = _cache.op_folder(cache, "extension", "receipts", extension.name) / key
+
+    def follow(self) -> Binary | None:
+        try:
+            names = os.listdir(self._entry)
+        except OSError:
+            return None
+        for receipt in filter(_cache.is_whole, (self._entry / name for name in names)):
+            with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+                facts = json.loads(receipt.read_bytes())
+                entry = _cache.op_folder(self.cache, "extension", "binaries", facts["name"])
+                if _still_hold(facts) and (path := _cache.find(entry / Path(facts["key"]).name)):
+                    return Binary(path, facts["compiler"], facts["preload"])
+        return None
+
+    def leave(
+        self,
+        binary: Binary,
+        variables: Iterable[str],
+        tools: Iterable[str],
+        files: Iterable[str],
+        devices: dict[str, list[str]],
+    ) -> None:
+        """`devices` holds the targets that each backend saw, if the build followed them."""
+        facts = {
+            "name": binary.path.parents[1].name,
+            "key": binary.path.parent.name,
+            "compiler": binary.compiler,
+            "preload": binary.preload,
+            "variables": {name: os.environ.get(name) for name in variables},
+            "tools": {path: _seen_of(path) for path in tools},
+            "files": {path: str(_inputs.identity(path)) for path in files},
+            "devices": devices,
+        }
+        text = json.dumps(facts, sort_keys=True).encode()
+        draft = self._entry / f"{os.urandom(32).hex()}.json"
+        try:
+            _cache.make_folder(self.cache, self._entry)
+            draft.write_bytes(text)
+            draft.replace(draft.with_stem(hashlib.sha256(text).hexdigest()))
+        except OSError:  # a cache that is read-only or full costs only the short cut
+            with contextlib.suppress(OSError):
+                draft.unlink()
+
+
+def _seen_of(tool: str) -> list[str | None]:
+    """The file, and its namesake on PATH."""
+    paths = tool, shutil.which(os.path.basename(tool))
+    return [str(found) if path and (found := _inputs.identity(path)) else None for path in paths]
+
+
+def _still_hold(facts: dict[str, Any]) -> bool:
+    return (
+        all(os.environ.get(name) == value for name, value in facts["variables"].items())
+        and all(str(_inputs.identity(path)) == was for path, was in facts["files"].items())
+        # A compiler may be gone, as in the last stage of an image. It may not be another.
+        and all(
+            now in (was, None)
+            for path, seen in facts["tools"].items()
+            for now, was in zip(_seen_of(path), seen, strict=True)
+        )
+        and all(present_targets(name) == seen for name, seen in facts["devices"].items())
+    )

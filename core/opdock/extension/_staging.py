@@ -1,0 +1,74 @@
+"""How sources appear in the build's folder.
+
+nvcc and hipcc hand their arguments to a shell, so they are shown only plain paths. A translator
+is given copies, so the user's own files are never written.
+"""
+
+import contextlib
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from opdock.build._inputs import reachable
+from opdock.extension._arguments import Extension
+
+_PLAIN = re.compile(r"[\w./+@-]*")
+
+
+class Staging:
+    def __init__(self, extension: Extension, is_translated: bool) -> None:
+        self._folders = extension.own_folders()
+        found = reachable(extension.own_files(), self._folders) if is_translated else ()
+        self.copies = {path: _copy_of(path) for path, _ in found if not path.endswith((".a", ".o"))}
+        self._links: dict[str, str] = {}
+        self._stand_ins: dict[str, str] = {}
+
+    def place(self, path: str) -> str:
+        """Where the compiler finds one of the user's files or folders."""
+        is_copied = self.copies and (path in self.copies or path in self._folders)
+        return _copy_of(path) if is_copied else path
+
+    def plain(self, path: str) -> str:
+        """The same file or folder, under a name that no shell can misread."""
+        if _PLAIN.fullmatch(path := self.place(path)):
+            return path
+        return self._links.setdefault(path, f"link-{len(self._links)}")
+
+    def plain_source(self, source: str) -> tuple[str, list[str]]:
+        """A plain name for a source, and the flags that then find the headers beside it."""
+        path = self.place(source)
+        if _PLAIN.fullmatch(path + os.path.realpath(source)):
+            return path, []
+        if self.copies:  # it is yet to be translated, and only nvcc looks behind a link
+            name = self.plain(source)
+        else:
+            name = f"source-{len(self._stand_ins)}{os.path.splitext(path)[1]}"
+            name = self._stand_ins.setdefault(source, name)
+        return name, ["-I", self.plain(os.path.dirname(path))]
+
+    @contextlib.contextmanager
+    def laid_out_in(self, work: Path) -> Iterator[None]:
+        for path, copy in self.copies.items():
+            (work / copy).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, work / copy)
+        for path, name in self._links.items():
+            (work / name).symlink_to(path)
+        # nvcc gives the shell a source's real path, and the cache's own may not be plain either.
+        with tempfile.TemporaryDirectory(prefix="opdock-") as scratch:
+            for source, name in self._stand_ins.items():
+                Path(scratch, name).write_bytes(_with_its_origin(source))
+                (work / name).symlink_to(Path(scratch, name))
+            yield
+
+
+def _copy_of(path: str) -> str:
+    return "copy" + os.path.normpath(path)
+
+
+def _with_its_origin(source: str) -> bytes:
+    """Its text, marked so that errors name the user's file."""
+    escaped = re.sub(rb'["\\\n?]', lambda match: b"\\%03o" % ord(match[0]), os.fsencode(source))
+    return b'#line 1 "%s"\n%s' % (escaped, Path(source).read_bytes().removeprefix(b"\xef\xbb\xbf"))

@@ -1,0 +1,117 @@
+"""Finds NVIDIA's libraries, with their headers, by their files. Nothing is loaded."""
+
+import os
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from opdock import Library, Unavailable, gpu, host
+from opdock_cuda import _search
+
+
+class _Known(NamedTuple):
+    header: str
+    version_header: str
+    version_macro: str  # the name of its first part; the others follow it
+    wheel: str  # its folder under nvidia/, until CUDA 13 gathered most in one
+    variables: tuple[str, ...] = ()
+
+
+_KNOWN = {
+    "cudart": _Known("cuda_runtime_api.h", "", "", "cuda_runtime"),
+    "cudnn": _Known(
+        "cudnn.h", "cudnn_version.h", "CUDNN_MAJOR", "cudnn", ("CUDNN_HOME", "CUDNN_PATH")
+    ),
+    "nccl": _Known("nccl.h", "nccl.h", "NCCL_MAJOR", "nccl", ("NCCL_HOME", "NCCL_ROOT")),
+    "cublas": _Known("cublas_v2.h", "cublas_api.h", "CUBLAS_VER_MAJOR", "cublas"),
+    "cublasLt": _Known("cublasLt.h", "cublas_api.h", "CUBLAS_VER_MAJOR", "cublas"),
+    "cufft": _Known("cufft.h", "cufft.h", "CUFFT_VER_MAJOR", "cufft"),
+    "curand": _Known("curand.h", "curand.h", "CURAND_VER_MAJOR", "curand"),
+    "cusolver": _Known("cusolverDn.h", "cusolver_common.h", "CUSOLVER_VER_MAJOR", "cusolver"),
+    "cusparse": _Known("cusparse.h", "cusparse.h", "CUSPARSE_VER_MAJOR", "cusparse"),
+    "nvrtc": _Known("nvrtc.h", "", "", "cuda_nvrtc"),
+}
+_SEARCH_VARIABLES = (*_search.HOME_VARIABLES, "CONDA_PREFIX")
+
+
+def find(typed: str) -> Library | Unavailable | None:
+    name = next((each for each in _KNOWN if each.lower() == typed), None)
+    if name is None:
+        return None
+    known, misses = _KNOWN[name], []
+    named = _search.named_roots(known.variables)
+    # A library that was asked for is never replaced.
+    for root, how in named or _search.library_roots(known.wheel):
+        if flaw := "" if named else _search.other_major(root):
+            misses.append(f"{root}: {flaw}")
+        elif library := in_root(name, root, how):
+            return _with_cuda_headers(library)
+    where = f"{named[0][1]}={named[0][0]}" if named else "wheels, CUDA_HOME, conda or the system"
+    torch = host.torch_build()
+    return Unavailable(
+        reason="\n".join([f"there is no {known.header} with lib{name}.so in {where}", *misses]),
+        fix=f"set {(*known.variables, 'CUDA_HOME')[0]} to the folder above its include and lib"
+        + ("" if torch and torch.cuda else ", or install a CUDA build of torch, which brings it"),
+    )
+
+
+def in_root(name: str, root: str, how: str) -> Library | None:
+    known = _KNOWN[name]
+    headers = _search.headers_in(root, known.header)
+    files = _search.libraries_in(root, name)
+    if not (headers and files):
+        return None
+    folder = os.path.dirname(headers[0])
+    return Library(
+        name=name,
+        version=_version(folder, known) or ".".join(map(str, _search.toolkit_version(root))),
+        found=f"{how}, at {root}",
+        include_dirs=[folder],
+        files=files[:1],
+        variables=[*known.variables, *_SEARCH_VARIABLES],
+    )
+
+
+def _version(folder: str, known: _Known) -> str:
+    try:
+        with open(os.path.join(folder, known.version_header), errors="replace") as file:
+            text = file.read()
+    except OSError:
+        return ""
+    stem = known.version_macro.removesuffix("MAJOR")
+    return ".".join(re.findall(rf"#define\s+{stem}(?:MAJOR|MINOR|PATCH\w*)\s+(\d+)", text)[:3])
+
+
+def _with_cuda_headers(library: Library) -> Library | Unavailable:
+    """All of NVIDIA's headers include the runtime's, and those include some of nvcc's."""
+    roots = [root for root, _ in _search.library_roots("cuda_runtime", "cuda_nvcc")]
+    roots = [root for root in roots if not _search.other_major(root)]
+    folders = list(library.include_dirs)
+    for header in ("cuda_runtime_api.h", "crt/host_defines.h"):
+        places = [*folders, *_folders_with(header, roots), *_of_triton()]
+        folder = next((f for f in places if os.path.isfile(os.path.join(f, header))), None)
+        if folder is None:
+            return Unavailable(
+                reason=f"{library.name} is {library.found}, but {header} is missing",
+                fix="pip install 'cuda-toolkit[cudart,crt]' in torch's version of CUDA, "
+                "or set CUDA_HOME to a toolkit",
+            )
+        folders += [folder] if folder not in folders else []
+    return Library(**{**vars(library), "include_dirs": folders})
+
+
+def _folders_with(header: str, roots: Iterable[str]) -> list[str]:
+    return [path[: -len(header) - 1] for root in roots for path in _search.headers_in(root, header)]
+
+
+def _of_triton() -> list[str]:
+    """With nothing but `pip install torch`, the only copy of nvcc's headers is Triton's."""
+    torch = host.torch_build()
+    site = os.path.dirname(torch.folder) if torch else None
+    return gpu.matches(site, "triton/backends/nvidia/include") if site else []
+
+
+def header_folders() -> list[str]:
+    """Those of the libraries that torch's own CUDA headers include. A toolkit may lack them."""
+    found = (find(name) for name in ("cublas", "cusparse", "cusolver"))
+    return [each.include_dirs[0] for each in found if isinstance(each, Library)]
