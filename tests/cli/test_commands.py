@@ -4,6 +4,7 @@ import pytest
 
 import opdock
 from opdock.cli import main
+from opdock.ops._op import BUILT_IN
 from support.programs import script
 
 
@@ -38,8 +39,10 @@ def test_the_report_says_why_a_compiler_is_rejected_in_any_locale(site, tmp_path
     assert "every compiler is rejected" in text
 
 
-def test_bench_checks_and_times_every_op(capsys):
-    assert main(["bench", "--json", "--elements", "70000", "--rounds", "1"]) == 0
+def test_bench_checks_and_times_the_ops(capsys):
+    assert (
+        main(["bench", "adam", "grad_norm", "--json", "--elements", "70000", "--rounds", "1"]) == 0
+    )
     results = json.loads(capsys.readouterr().out)["results"]
     assert {each["op"] for each in results} == {"adam", "grad_norm"}
     for each in results:
@@ -55,4 +58,4 @@ def test_bench_refuses_to_time_a_wrong_kernel(capsys, monkeypatch):
 
 def test_bench_names_an_unknown_op(capsys):
     assert main(["bench", "sgd"]) == 1
-    assert "choose from adam" in capsys.readouterr().err
+    assert f"choose from {', '.join(BUILT_IN)}" in capsys.readouterr().err

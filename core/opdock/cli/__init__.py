@@ -13,10 +13,10 @@ from opdock.errors import OpdockError
 _COMMANDS = {
     "report": "show backends, devices, capabilities, toolchains and ops, and how to fix them",
     "build": "build ops ahead of time, into the cache or a bundle",
-    "check": "run each op on each device, against plain torch",
+    "check": "check a backend's hooks, conduct and capabilities, and each op against plain torch",
     "bench": "check each op, then time it beside torch",
     "cache": "show, prune or clear the cache of built kernels",
-    "new": "write a package with a native op of its own",
+    "new": "write a package with a backend, or a native op, of its own",
     "flops": "count a model's FLOPs, MACs and parameters",
     "run": "compile, run and profile, here or on another machine",
 }

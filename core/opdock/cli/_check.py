@@ -58,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
             outcomes.append(outcome)
             row = _MARKS[outcome.status], outcome.check.ljust(width), str(outcome)
             print(*table([row]), flush=True)
-    counts = Counter(outcome.status for outcome in outcomes)
+    counts = Counter[str](outcome.status for outcome in outcomes)
     totals = ", ".join(f"{counts[status]} {status}" for status in _MARKS if counts[status])
     print("", *table([[f"{name}: {totals}"]]), sep="\n")
     if failed := [outcome.check for outcome in outcomes if outcome.status == "failed"]:

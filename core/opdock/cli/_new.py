@@ -1,45 +1,75 @@
-"""`opdock new op NAME`: write a package that works as it stands."""
+"""`opdock new backend|op NAME`: write a package that works as it stands."""
 
 import argparse
 import keyword
 import re
+import shutil
 import sys
 from pathlib import Path
 
-from opdock import host
+from opdock import host, registry
 from opdock.errors import OpdockError
+from opdock.testing._conformance.plan import built_in_ops
 
 _TEMPLATES = Path(__file__).with_name("templates")
-# torch's own namespaces, and our ops.
-_TAKEN = ("aten", "prim", "prims", "quantized", "c10d", "adam", "grad_norm", "tests")
+_NEXT_STEPS = {
+    "backend": ("opdock check NAME", "OPDOCK_ACCELERATOR=NAME opdock report"),
+    "op": ("pytest NAME/tests", "opdock bench NAME"),
+}
+_TORCH_NAMESPACES = ("aten", "prim", "prims", "quantized", "c10d")
+# A backend of such a name would take the place of the real one, installed or not.
+_DEVICES = ("generic", "cpu", "cuda", "rocm", "xpu", "mps")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("kind", choices=sorted(each.name for each in _TEMPLATES.iterdir()))
-    parser.add_argument("name", help="of the folder, the package and the op")
+    parser.add_argument("kind", choices=_NEXT_STEPS)
+    parser.add_argument("name", help="of the folder, and of the backend or the op")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    name = arguments.name
+    kind, name = arguments.kind, arguments.name
     if not re.fullmatch(r"[a-z][a-z0-9]*(_[a-z0-9]+)*", name) or keyword.iskeyword(name):
         raise OpdockError(
             f"{name!r} is not a valid package name.",
             fix="use lower-case letters, digits and single underscores, starting with a letter",
         )
-    if name in _TAKEN or name in sys.stdlib_module_names or host.is_installed(name):
-        raise OpdockError(f"the name {name} is taken by a module or an op.", fix="choose another")
-    template = _TEMPLATES / arguments.kind
+    if owner := _backend_owner(name) if kind == "backend" else _op_owner(name):
+        raise OpdockError(f"the name {name} is taken by {owner}.", fix="choose another")
     try:
-        Path(name).mkdir()  # fails if anything is there, so nothing is overwritten
-        for source in sorted(template.rglob("*.in")):
-            place = str(source.relative_to(template).with_suffix(""))
-            target = Path(name, place.replace("NAME", name))
-            target.parent.mkdir(exist_ok=True)
-            target.write_text(source.read_text("utf-8").replace("NAME", name), "utf-8")
+        _write(_TEMPLATES / kind, name)
     except OSError as error:
         raise OpdockError(
             f"./{name} cannot be made.", found=str(error), fix="choose another name or folder"
         ) from error
-    steps = (f"pip install ./{name}", f"pytest {name}/tests", f"opdock bench {name}")
+    steps = (step.replace("NAME", name) for step in ("pip install ./NAME", *_NEXT_STEPS[kind]))
     print(f"Wrote ./{name}. Next:", *steps, sep="\n  ")
     return 0
+
+
+def _backend_owner(name: str) -> str:
+    if name in _DEVICES:
+        return "a real backend, which a scaffold would displace"
+    for entry in registry.find_entries("opdock"):
+        if entry.name == name:
+            return f"the backend of {entry.provider}"
+    return f"the module opdock_{name}" if host.is_installed(f"opdock_{name}") else ""
+
+
+def _op_owner(name: str) -> str:
+    if name in (*_TORCH_NAMESPACES, *built_in_ops()):
+        return "an op"
+    is_module = name == "tests" or name in sys.stdlib_module_names or host.is_installed(name)
+    return "a module" if is_module else ""
+
+
+def _write(template: Path, name: str) -> None:
+    Path(name).mkdir()  # fails if anything is there, so nothing is overwritten
+    try:
+        for source in sorted(template.rglob("*.in")):
+            place = str(source.relative_to(template).with_suffix(""))
+            target = Path(name, place.replace("NAME", name))
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_text(source.read_text("utf-8").replace("NAME", name), "utf-8")
+    except BaseException:
+        shutil.rmtree(name, ignore_errors=True)  # half a package would block the next try
+        raise

@@ -16,6 +16,7 @@ from opdock.testing._conformance.subject import Subject
 
 # torch computes these on any processor, so only the system's list of features can refute `native`.
 _FEATURES = {"bf16": "bf16", "fp16": "fp16|asimdhp", "fp8": "fp8|f8fma"}
+CPUINFO = Path("/proc/cpuinfo")
 _FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 
 
@@ -48,7 +49,7 @@ def check(subject: Subject, name: str) -> str:
 
 def _require_feature(name: str) -> None:
     with contextlib.suppress(OSError):
-        text = Path("/proc/cpuinfo").read_text(errors="replace")
+        text = CPUINFO.read_text(errors="replace")
         features = re.search(r"^(?:flags|Features)\s*:(.*)", text, re.MULTILINE)
         if features and not re.search(_FEATURES[name], features[1]):
             raise _Untrue(f"/proc/cpuinfo lists no {name} instructions, so torch emulates it")

@@ -3,14 +3,11 @@
 import os
 from collections.abc import Callable, Sequence
 
-from opdock import build, gpu
+from opdock import gpu
 from opdock._text import listing
-from opdock.errors import OpdockError
 from opdock.hookspecs import CAPABILITIES, Sources, Unavailable
-from opdock.testing._conformance import detection
-from opdock.testing._conformance.subject import Skip, Subject, require
-
-_LEFT_OUT = "not implemented"
+from opdock.testing._conformance import building, detection
+from opdock.testing._conformance.subject import LEFT_OUT, Skip, Subject, require
 
 
 def check(subject: Subject, hook: str, built_in_ops: Sequence[str]) -> str:
@@ -23,7 +20,7 @@ def check(subject: Subject, hook: str, built_in_ops: Sequence[str]) -> str:
     answer = subject.ask(hook, **arguments)
     if isinstance(answer, Unavailable):
         return detection.explained(hook, answer)
-    return _LEFT_OUT if answer is None else "its answer has the right form"
+    return LEFT_OUT if answer is None else "its answer has the right form"
 
 
 def _capabilities(subject: Subject) -> str:
@@ -36,7 +33,7 @@ def _capabilities(subject: Subject) -> str:
             names[name] = None
     own = [name for name in names if name not in CAPABILITIES]
     untried = f"; its own cannot be tried: {listing(own)}" if own else ""
-    return f"{len(names)} answer(s), each with a reason{untried}" if names else _LEFT_OUT
+    return f"{len(names)} answer(s), each with a reason{untried}" if names else LEFT_OUT
 
 
 def _kernels(subject: Subject, built_in_ops: Sequence[str]) -> str:
@@ -53,53 +50,10 @@ def _kernels(subject: Subject, built_in_ops: Sequence[str]) -> str:
             require(
                 not missing,
                 f"the sources of {op} are missing.",
-                found=listing(map(os.fspath, missing)),
+                found=listing(map(str, missing)),
                 fix="correct the paths, and see that the package's wheel holds these files",
             )
-    return listing(kernels) if kernels else _LEFT_OUT
-
-
-def _recipes(subject: Subject) -> str:
-    if (arguments := subject.arguments_for("opdock_recipes")) is None:
-        raise Skip("it has no sources, or no target to build them for")
-    recipes = subject.ask("opdock_recipes", **arguments)
-    if isinstance(recipes, Unavailable):
-        return detection.explained("opdock_recipes", recipes)
-    require(recipes, "it gives sources, and no way to build them.", fix="add opdock_recipes")
-    again = subject.ask("opdock_recipes", **arguments)
-    require(
-        again == recipes,
-        "opdock_recipes gives different answers to one question, so no build would be reused.",
-        found=f"{recipes}\n{again}",
-        fix="leave times, process ids and temporary names out of a recipe",
-    )
-    return f"{listing(each.toolchain for each in recipes)} for {arguments['target']}, repeatably"
-
-
-def _targets(subject: Subject) -> str:
-    present = subject.targets if subject.devices else []
-    default = subject.ask("opdock_targets", requested=None, present=present)
-    if default is None:
-        return _LEFT_OUT
-    if isinstance(default, Unavailable):
-        return detection.explained("opdock_targets", default)
-    require(default, "it has no default target.", fix="give one, or return Unavailable")
-    named = subject.ask("opdock_targets", requested=default[0], present=[])
-    require(
-        isinstance(named, tuple) and default[0] in named,
-        f"it refuses its own default target, {default[0]}.",
-        found=repr(named),
-        fix="accept every name that it gives",
-    )
-    nonsense = subject.ask("opdock_targets", requested="no-such-target", present=[])
-    require(
-        isinstance(nonsense, Unavailable),
-        "it accepts a target that does not exist.",
-        found=f"'no-such-target' gives {nonsense!r}",
-        fix="return Unavailable, and list the targets that can be built",
-    )
-    detection.explained("opdock_targets", nonsense)
-    return f"{listing(default)} by default; refuses others"
+    return listing(kernels) if kernels else LEFT_OUT
 
 
 def _gpu_driver(subject: Subject) -> str:
@@ -108,7 +62,7 @@ def _gpu_driver(subject: Subject) -> str:
         raise Skip("no device was detected")
     driver = subject.ask("opdock_gpu_driver", isolated=False)
     if driver is None:
-        return _LEFT_OUT
+        return LEFT_OUT
     require(
         isinstance(driver, gpu.Driver),
         "opdock_gpu_driver gives no driver.",
@@ -129,26 +83,12 @@ def _gpu_driver(subject: Subject) -> str:
     return f"{type(driver).__name__}, whose functions all exist"
 
 
-def build_only(subject: Subject, op: str) -> str:
-    """All that can be shown of a kernel with no device."""
-    subject.need_import()
-    name = next((each for each in subject.sources if op in (each, each.split("::")[-1])), None)
-    if name is None:
-        raise Skip("opdock_kernels gives no sources for it, and running it needs a device")
-    if not subject.targets:
-        raise OpdockError(
-            f"there is no target to build {op} for.",
-            fix="give a default in opdock_targets; `opdock report` says why a compiler is rejected",
-        )
-    for target in subject.targets:
-        build.Request(subject.backend, name, subject.sources[name], target).obtain()
-    return f"compiled for {listing(subject.targets)}, and not run"
-
-
 _RULES: dict[str, Callable[[Subject], str]] = {
     "opdock_detect": detection.detect,
     "opdock_capabilities": _capabilities,
-    "opdock_recipes": _recipes,
-    "opdock_targets": _targets,
+    "opdock_recipes": building.recipes,
+    "opdock_targets": building.targets,
     "opdock_gpu_driver": _gpu_driver,
+    "opdock_find_library": building.find_library,
+    "opdock_extension_compiler": building.extension_compiler,
 }

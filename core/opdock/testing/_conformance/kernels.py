@@ -30,7 +30,7 @@ def _on(accelerator: Accelerator, op: str, place: torch.device) -> str:
         or not (loaded.name in backend.kernels or backend.name in declaration(op).sources),
         f"{op} has a kernel that cannot be loaded.",
         found=loaded.reason,
-        fix="mend the cause above",
+        fix="correct its sources, or the recipe that builds them",
     )
     if not (work := list(cases(op, place, 1))):
         require(

@@ -1,11 +1,16 @@
+"""How a check ended, whatever it raised."""
+
 import functools
 import traceback
 from dataclasses import dataclass
 from typing import Literal
 
+from opdock._text import describe_exception
 from opdock.errors import OpdockError
 from opdock.testing._conformance import plan
-from opdock.testing._conformance.subject import Skip, Subject, last_lines
+from opdock.testing._conformance.subject import Skip, Subject
+
+_NO_BETTER_FIX = "correct the plugin; if the fault is in opdock, report it with `opdock report`"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,12 +34,14 @@ def run_here(check: str, subject: Subject) -> Outcome:
     except Skip as skip:
         return outcome(status="skipped", summary=str(skip))
     except OpdockError as error:
-        fix = error.fix or "mend the cause above"
+        fix = error.fix or _NO_BETTER_FIX
         return outcome(status="failed", summary=error.summary, found=error.found, fix=fix)
-    except (Exception, SystemExit):
+    except (Exception, SystemExit) as error:
+        places = traceback.extract_tb(error.__traceback__)
+        where = [f"in {each.name}, {each.filename}:{each.lineno}" for each in places[:-4:-1]]
         return outcome(
             status="failed",
             summary="the check could not be finished.",
-            found=last_lines(traceback.format_exc()),
-            fix="mend the cause above",
+            found="\n".join([describe_exception(error)[:1000], *where]),
+            fix=_NO_BETTER_FIX,
         )

@@ -10,7 +10,7 @@ from opdock._text import listing
 from opdock.errors import OpdockError
 from opdock.hookspecs import CAPABILITIES
 from opdock.registry._plugin import HOOK_NAMES
-from opdock.testing._conformance import conduct, detection, hooks
+from opdock.testing._conformance import building, conduct, detection, hooks
 from opdock.testing._conformance.subject import Subject
 
 #: These watch a process as it first meets the plugin, so each needs a new one.
@@ -55,7 +55,7 @@ def run(check: str, subject: Subject) -> str:
     if kind in FIRST_CONTACT:
         return FIRST_CONTACT[kind](subject)
     if kind == "op" and not subject.use_device:
-        return hooks.build_only(subject, name)
+        return building.build_only(subject, name)
     subject.accelerator()  # or skip, before torch is imported
     from opdock.testing._conformance import capabilities, devices, kernels
 

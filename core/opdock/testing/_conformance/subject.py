@@ -15,6 +15,10 @@ from opdock.registry._plugin import UPGRADE
 if TYPE_CHECKING:
     import torch
 
+LEFT_OUT = "not implemented"
+_PLAIN_ARGUMENTS: dict[str, Any] = {"started": [], "requested": None, "name": "no-such-library"}
+_PLAIN_ARGUMENTS |= {"language": "c++", "standard": "c++17", "flags": [], "host": ["c++"]}
+
 
 class Skip(Exception):
     """The check cannot be made here. The message says why."""
@@ -64,7 +68,7 @@ class Subject:
             by_place.setdefault(accelerator.torch_device(device), device)
         return by_place
 
-    def ask(self, hook: str, *, isolated: bool = True, **arguments: Any) -> Any:
+    def ask(self, hook: str, /, *, isolated: bool = True, **arguments: Any) -> Any:
         self.need_plugin()
         try:
             return registry.ask(self.name, hook, isolated=isolated, **arguments)
@@ -100,16 +104,16 @@ class Subject:
 
     def arguments_for(self, hook: str) -> dict[str, Any] | None:
         """Fitting arguments, chosen by their names; None if one of them has no value here."""
-        known: dict[str, Any] = {"started": [], "requested": None}
+        wanted = [name for name in getattr(Hooks, hook).__annotations__ if name != "return"]
+        known = dict(_PLAIN_ARGUMENTS)
         known["present"] = self.targets if self.devices else []
         if self.devices:
             known["device"] = self.devices[0]
-        if self.targets:
+        if "target" in wanted and self.targets:
             known["target"] = self.targets[0]
-        for sources in self.sources.values():
+        for sources in self.sources.values() if "sources" in wanted else ():
             if all(map(os.path.isfile, sources.files)):
                 known.setdefault("sources", with_core_headers(sources))
-        wanted = [name for name in getattr(Hooks, hook).__annotations__ if name != "return"]
         return {name: known[name] for name in wanted} if known.keys() >= set(wanted) else None
 
 

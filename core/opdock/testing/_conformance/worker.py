@@ -8,6 +8,7 @@ import resource
 import select
 import signal
 import socket
+import subprocess
 import sys
 import tempfile
 import time
@@ -19,6 +20,7 @@ from opdock.testing._conformance.outcome import Outcome, run_here
 from opdock.testing._conformance.subject import Subject, last_lines
 
 _OUTPUT_KEPT = 1 << 16
+_ORPHAN_GRACE = 30
 
 
 class Worker:
@@ -42,7 +44,7 @@ class Worker:
         reader, deadline = _frames.Reader(), time.monotonic() + timeout
         self._output.truncate(0)
         with contextlib.suppress(ConnectionError):
-            _frames.send(self._channel.fileno(), {"check": check})
+            _frames.send(self._channel.fileno(), {"check": check, "timeout": timeout})
         # A child of the worker may hold the channel open, so its end proves nothing.
         while (status := self._process.poll()) is None and time.monotonic() < deadline:
             if select.select([self._channel], [], [], 0.1)[0]:
@@ -50,6 +52,10 @@ class Worker:
                     for message in reader.feed(self._channel.recv(1 << 16)):
                         return Outcome(**message)
                 time.sleep(0.001)
+        if status is None:
+            self._process.send_signal(signal.SIGABRT)  # it answers with the place where it waits
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(2)
         cause = f"gave no answer within {timeout:g} s" if status is None else describe_exit(status)
         return Outcome(
             check=check,
@@ -79,8 +85,13 @@ def main(channel: int, backend: str, use_device: bool, path: list[str]) -> None:
     sys.path[:] = path
     os.set_inheritable(channel, False)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
     faulthandler.enable()
     subject, reader = Subject(backend, use_device), _frames.Reader()
     while data := os.read(channel, 1 << 16):
         for request in reader.feed(data):
-            _frames.send(channel, dataclasses.asdict(run_here(request["check"], subject)))
+            # Ends a check that hangs after the parent was killed.
+            signal.alarm(int(min(request["timeout"], 1e6)) + _ORPHAN_GRACE)
+            outcome = run_here(request["check"], subject)
+            signal.alarm(0)
+            _frames.send(channel, dataclasses.asdict(outcome))

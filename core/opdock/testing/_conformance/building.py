@@ -1,0 +1,106 @@
+"""Checks of the hooks that say how to build. None of them needs a device."""
+
+import shutil
+
+from opdock import build
+from opdock._text import listing
+from opdock.errors import OpdockError
+from opdock.hookspecs import Unavailable
+from opdock.testing._conformance import detection
+from opdock.testing._conformance.subject import LEFT_OUT, Skip, Subject, require
+
+_LANGUAGES = ("c++", "cuda", "hip", "sycl")
+
+
+def recipes(subject: Subject) -> str:
+    subject.need_import()
+    if not subject.sources:
+        return "it has no sources to build"
+    if (arguments := subject.arguments_for("opdock_recipes")) is None:
+        raise Skip("its sources are missing, or it has no target to build them for")
+    ways = subject.ask("opdock_recipes", **arguments)
+    if isinstance(ways, Unavailable):
+        return detection.explained("opdock_recipes", ways)
+    require(ways, "it gives sources, and no way to build them.", fix="add opdock_recipes")
+    again = subject.ask("opdock_recipes", **arguments)
+    require(
+        again == ways,
+        "opdock_recipes gives different answers to one question, so no build would be reused.",
+        found=f"{ways}\n{again}",
+        fix="leave times, process ids and temporary names out of a recipe",
+    )
+    toolchains = dict.fromkeys(each.toolchain for each in ways)
+    return f"{listing(toolchains)} for {arguments['target']}, repeatably"
+
+
+def targets(subject: Subject) -> str:
+    present = subject.targets if subject.devices else []
+    default = subject.ask("opdock_targets", requested=None, present=present)
+    if default is None:
+        return LEFT_OUT
+    if isinstance(default, Unavailable):
+        return detection.explained("opdock_targets", default)
+    require(default, "it has no default target.", fix="give one, or return Unavailable")
+    named = subject.ask("opdock_targets", requested=default[0], present=[])
+    require(
+        isinstance(named, tuple) and default[0] in named,
+        f"it refuses its own default target, {default[0]}.",
+        found=repr(named),
+        fix="accept every name that it gives",
+    )
+    nonsense = subject.ask("opdock_targets", requested="no-such-target", present=[])
+    require(
+        isinstance(nonsense, Unavailable),
+        "it accepts a target that does not exist.",
+        found=f"'no-such-target' gives {nonsense!r}",
+        fix="return Unavailable, and list the targets that can be built",
+    )
+    detection.explained("opdock_targets", nonsense)
+    return f"{listing(default)} by default; refuses others"
+
+
+def build_only(subject: Subject, op: str) -> str:
+    """All that can be shown of a kernel with no device."""
+    subject.need_import()
+    name = next((each for each in subject.sources if op in (each, each.split("::")[-1])), None)
+    if name is None:
+        raise Skip("opdock_kernels gives no sources for it, and running it needs a device")
+    if not subject.targets:
+        raise OpdockError(
+            f"there is no target to build {op} for.",
+            fix="give a default in opdock_targets; `opdock report` says why a compiler is rejected",
+        )
+    for target in subject.targets:
+        build.Request(subject.backend, name, subject.sources[name], target).obtain()
+    return f"compiled for {listing(subject.targets)}, and not run"
+
+
+def find_library(subject: Subject) -> str:
+    answer = subject.ask("opdock_find_library", name="no-such-library")
+    require(
+        answer is None,
+        "it answers for a library that is not its vendor's.",
+        found=f"'no-such-library' gives {answer!r}",
+        fix="return None for other names, so that other backends are asked",
+    )
+    return "it leaves other vendors' libraries alone"
+
+
+def extension_compiler(subject: Subject) -> str:
+    hook = "opdock_extension_compiler"
+    arguments = subject.arguments_for(hook) or {}
+    seen = []
+    for language in _LANGUAGES:
+        arguments["language"] = language
+        answer = subject.ask(hook, **arguments)
+        if isinstance(answer, Unavailable):
+            seen.append(f"{language}: {detection.explained(hook, answer)}")
+        elif answer is not None:
+            require(
+                shutil.which(answer.command[0]),
+                f"its {language} compiler is no program that can be run.",
+                found=answer.command[0],
+                fix="give one that exists, or return Unavailable",
+            )
+            seen.append(f"{language}: {answer.name}")
+    return "; ".join(seen) or LEFT_OUT

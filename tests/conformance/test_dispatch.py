@@ -1,0 +1,47 @@
+"""Two backends for one device type."""
+
+import pytest
+import torch
+
+import opdock
+from opdock import registry
+from opdock.testing._cases import serving
+
+
+class Vendor:
+    def __init__(self, device_type, priority=-1):
+        self._facts = {"device_type": device_type, "priority": priority}
+
+    @opdock.hookimpl
+    def opdock_detect(self):
+        devices = [opdock.Device(index=i, name="card", arch=f"t{i}") for i in range(2)]
+        return opdock.Detection(devices=devices, **self._facts)
+
+    @opdock.hookimpl
+    def opdock_kernels(self):
+        return {"grad_norm": self.kernel}
+
+    def kernel(self, table):
+        return torch.tensor(49.0, dtype=torch.float64)
+
+
+def test_ops_reach_a_second_backend_only_through_it_or_while_routed():
+    grads = [torch.full((4,), 2.0)]
+    with opdock.register_backend("vendor", Vendor("cpu", priority=100)):
+        accelerator = opdock.get_accelerator()
+        assert accelerator.name == "vendor"
+        assert (opdock.ops.grad_norm(grads), accelerator.load_op("grad_norm")(grads)) == (4, 7)
+        with pytest.raises(opdock.OpdockError, match="another backend does"):
+            serving(accelerator, "grad_norm", torch.device("cpu"))
+        with registry.routed(accelerator.backend):
+            assert serving(accelerator, "grad_norm", torch.device("cpu")).origin == "plugin"
+            assert opdock.ops.grad_norm(grads) == 7
+        assert opdock.ops.grad_norm(grads) == 4
+
+
+def test_an_op_loaded_from_a_second_gpu_backend_keeps_its_kernel_on_every_card():
+    namesake, second, card = Vendor("cuda"), Vendor("cuda"), torch.device("cuda:1")
+    with opdock.register_backend("cuda", namesake), opdock.register_backend("vendor", second):
+        assert opdock.ops.load("grad_norm", card).kernel == namesake.kernel
+        loaded = opdock.get_accelerator("vendor").load_op("grad_norm", 0)
+        assert loaded._for_device(card) == second.kernel
