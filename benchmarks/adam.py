@@ -3,7 +3,6 @@
 `make bench` installs the peers and runs this. Name parts to run only those: start build step.
 """
 
-import ctypes
 import functools
 import json
 import os
@@ -11,9 +10,9 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
+
+from _shared import against, over_floor, show, streamer
 
 # Each program prints its result as JSON on its last line.
 _MEASURED = """\
@@ -48,15 +47,6 @@ def in_new_process(work: str, setup: str = "", **variables: str) -> dict[str, An
     if done.returncode:
         sys.exit(done.stderr)
     return dict(json.loads(done.stdout.splitlines()[-1]))
-
-
-def show(work: str, seconds: dict[str, float], verdict: str) -> None:
-    times = ", ".join(f"{name} {each * 1e3:,.1f} ms" for name, each in seconds.items())
-    print(f"{work}\n    {times}\n    {verdict}", flush=True)
-
-
-def against(ratio: float, target: float) -> str:
-    return f"{ratio:.2f}x (target {target:g}x: {'met' if ratio >= target else 'MISSED'})"
 
 
 def start() -> None:
@@ -95,20 +85,6 @@ def build() -> None:
         show("Warm load", warm, against(warm["deepspeed"] / warm["opdock"], 100))
 
 
-def streamer(elements: int) -> Callable[[], object]:
-    """Reads four fp32 tensors and writes three, with next to no arithmetic."""
-    import torch
-
-    source = Path(__file__).with_name("stream.cpp")
-    with tempfile.TemporaryDirectory() as folder:
-        flags = ["-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"]
-        subprocess.run(["g++", *flags, source, "-o", f"{folder}/stream.so"], check=True)
-        stream = ctypes.CDLL(f"{folder}/stream.so").stream
-    stream.argtypes = [ctypes.c_void_p] * 4 + [ctypes.c_int64, ctypes.c_int]
-    tensors = [torch.ones(elements) for _ in range(4)]
-    return lambda: stream(*(each.data_ptr() for each in tensors), elements, torch.get_num_threads())
-
-
 def step() -> None:
     import torch
 
@@ -133,15 +109,12 @@ def step() -> None:
         if sizes:
             params = parameters(sizes, torch.float32, cpu)
             peers["deepspeed"] = DeepSpeedCPUAdam(params, weight_decay=0.01).step
-        floor = {"streaming": streamer(large)} if case is fp32 else {}
+        floor = {"streaming": streamer("adam", large)} if case is fp32 else {}
         rivals = {"opdock": ours, **peers, **floor}
         timings = race(rivals, rounds=41)
         verdict = against(min(timings.ratio(peer, to="opdock") for peer in peers), target)
         if floor:
-            extra = timings.ratio("opdock", to="streaming") - 1
-            verdict += (
-                f"; {extra:+.1%} on streaming (target +8%: {'met' if extra <= 0.08 else 'MISSED'})"
-            )
+            verdict += f"; {over_floor(timings.ratio('opdock', to='streaming'), 0.08)}"
         show(f"Step, {case.title}", {name: timings.seconds(name) for name in rivals}, verdict)
 
 

@@ -61,7 +61,7 @@ def test_a_wrong_argument_is_named(kernel_calls, position, value, message):
 
 
 def test_an_unknown_op_lists_the_known_ones():
-    with pytest.raises(ValueError, match=r"'adamm'.*adam, grad_norm"):
+    with pytest.raises(ValueError, match=r"'adamm'.*adagrad, adam, .*grad_norm"):
         opdock.get_accelerator("cpu").load_op("adamm")
 
 

@@ -84,11 +84,11 @@ def step_with_trust(
     work: Work, kernel_for: KernelFor, step: StepOptions, options: LambOptions
 ) -> Tensor:
     """Take the step, and return each row's trust ratio."""
-    param, direction = work.measure(kernel_for, _reference, step, options).sqrt().unbind(1)
-    limited = (param / direction).clamp(*options.trust_limits)
-    ratios = torch.where((param == 0) | (direction == 0), 1.0, limited)
+    squares = work.measure(kernel_for, _reference, step, options)
+    limited = torch.div(*squares.unbind(1)).sqrt().clamp(*options.trust_limits)
+    ratios = torch.where(squares.all(1), limited, 1.0)
     work.run(kernel_for, _reference, step._replace(rate_factors=ratios), options)
-    return ratios.float()
+    return ratios
 
 
 @torch.no_grad()
@@ -121,7 +121,7 @@ def _call(
     work, step = _optimizer_op.prepared(
         kernel_for, grads, written, options.lr, maximize, stochastic_rounding
     )
-    return step_with_trust(work, kernel_for, step, options)
+    return step_with_trust(work, kernel_for, step, options).float()
 
 
 def _fake(params: Sequence[Tensor], *tensors: Any, **options: Any) -> Tensor:

@@ -1,0 +1,35 @@
+"""What the optimizers' benchmarks share."""
+
+import ctypes
+import subprocess
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+
+def show(work: str, seconds: dict[str, float], verdict: str) -> None:
+    times = ", ".join(f"{name} {each * 1e3:,.1f} ms" for name, each in seconds.items())
+    print(f"{work}\n    {times}\n    {verdict}", flush=True)
+
+
+def against(ratio: float, target: float) -> str:
+    return f"{ratio:.2f}x (target {target:g}x: {'met' if ratio >= target else 'MISSED'})"
+
+
+def over_floor(ratio: float, allowed: float) -> str:
+    verdict = "met" if ratio - 1 <= allowed else "MISSED"
+    return f"{ratio - 1:+.1%} on streaming (target {allowed:+.0%}: {verdict})"
+
+
+def streamer(name: str, elements: int) -> Callable[[], object]:
+    """A function of stream.cpp, on fp32 tensors of its own."""
+    import torch
+
+    source = Path(__file__).with_name("stream.cpp")
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ["-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"]
+        subprocess.run(["g++", *flags, source, "-o", f"{folder}/stream.so"], check=True)
+        stream = ctypes.CDLL(f"{folder}/stream.so")[name]
+    stream.argtypes = [ctypes.c_void_p] * 4 + [ctypes.c_int64, ctypes.c_int]
+    tensors = [torch.ones(elements) for _ in range(4)]
+    return lambda: stream(*(each.data_ptr() for each in tensors), elements, torch.get_num_threads())

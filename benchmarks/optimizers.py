@@ -1,0 +1,73 @@
+"""Adagrad, Lion and Lamb beside torch and beside plain streaming; and AdamW under FSDP2.
+
+Name parts to run only those: adagrad lion lamb fsdp2.
+"""
+
+import functools
+import os
+import sys
+
+import torch
+from torch.distributed.fsdp import fully_shard
+
+import opdock.distributed
+from _shared import against, over_floor, show, streamer
+from opdock.testing._cases import cases
+from opdock.testing._timing import race
+
+CPU = torch.device("cpu")
+USUAL = 8 << 20
+
+
+def optimizer(name: str, traffic: str) -> None:
+    for elements in (USUAL, 10 * USUAL):
+        case = next(cases(name, CPU, elements))
+        case.check()
+        ours, theirs, _ = case.prepare()
+        beside_torch = race({"opdock": ours, "torch": theirs}, rounds=3)
+        timings = race({"opdock": ours, "streaming": streamer(traffic, elements)}, rounds=21)
+        seconds = {each: timings.seconds(each) for each in ("opdock", "streaming")}
+        verdict = over_floor(timings.ratio("opdock", to="streaming"), 0.15)
+        verdict += f"; {beside_torch.ratio('torch', to='opdock'):.2f}x torch"
+        show(f"{name}, {case.title}", seconds, verdict)
+    *_, many = cases(name, CPU, 64 << 20)
+    ours, theirs, _ = many.prepare()
+    timings = race({"opdock": ours, "torch": theirs}, rounds=21)
+    seconds = {each: timings.seconds(each) for each in ("opdock", "torch")}
+    show(f"{name}, {many.title}", seconds, against(timings.ratio("torch", to="opdock"), 2))
+
+
+def fsdp2() -> None:
+    """One rank's step, which involves no other rank unless it clips."""
+    opdock.distributed.init()
+    for layers, width in ((100, 64), (48, 1024)):
+        steps = {}
+        fused = functools.partial(torch.optim.AdamW, fused=True)
+        for name, kind in (("opdock", opdock.optim.AdamW), ("torch", fused)):
+            model = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(layers)))
+            fully_shard(model)
+            model(torch.ones(1, width)).square().sum().backward()
+            for param in model.parameters():
+                assert param.grad is not None
+                param.grad.fill_(0.5)  # a deep, plain stack leaves slow subnormal numbers
+            steps[name] = kind(model.parameters()).step
+        timings = race(steps, rounds=21)
+        seconds = {name: timings.seconds(name) for name in steps}
+        verdict = against(timings.ratio("torch", to="opdock"), 1)
+        show(f"AdamW under FSDP2, {layers} layers of width {width}", seconds, verdict)
+    torch.distributed.destroy_process_group()
+
+
+def main() -> None:
+    traffic = {"adagrad": "one_state", "lion": "one_state", "lamb": "lamb"}
+    parts = {name: functools.partial(optimizer, name, each) for name, each in traffic.items()}
+    parts["fsdp2"] = functools.partial(fsdp2)
+    if unknown := set(sys.argv[1:]) - set(parts):
+        sys.exit(f"unknown part {unknown.pop()!r}; choose from {', '.join(parts)}")
+    os.environ["OPDOCK_REQUIRE_NATIVE"] = "1"
+    for name in sys.argv[1:] or parts:
+        parts[name]()
+
+
+if __name__ == "__main__":
+    main()
