@@ -21,15 +21,13 @@ def obtain(
 ) -> Binary:
     found = [_libraries.search(name) for name in extension.libraries]
     plan = _plan(extension, [each.library for each in found])
-    job = _job(plan, content, place and place.cache, verbose)
+    job = _job(plan, content, place.cache if place else None, verbose)
     path = (job.entry and _cache.find(job.entry)) or _cold.build(job).path
     binary = Binary(path, plan.host.compiler.command, plan.preload)
     if place and path.parent == job.entry:
         place.leave(
             binary,
-            variables=[
-                name for each in (*plan.compilers, *plan.libraries) for name in each.variables
-            ],
+            variables=plan.variables,
             tools=[tool for each in plan.compilers for tool in each.tools],
             files=[*plan.files, *(each.described_by for each in found if each.described_by)],
             devices=plan.devices,

@@ -1,5 +1,6 @@
 """Outside libraries by name: a vendor's through its plugin, and any other through pkg-config."""
 
+import contextlib
 import os
 import re
 import shlex
@@ -8,7 +9,7 @@ import subprocess
 import sys
 from typing import NamedTuple
 
-from opdock import host, registry
+from opdock import registry
 from opdock._text import decode
 from opdock.errors import BackendUnavailableError, BuildError
 from opdock.extension._flags import pairs, values_of
@@ -55,11 +56,10 @@ def search(name: str) -> Found:
 def ask_vendor(backend: registry.Backend, name: str) -> Library | Unavailable | None:
     if backend.state == "disabled":
         return None
-    try:
-        answer: Library | Unavailable | None
+    answer: Library | Unavailable | None = None
+    # A fault is logged already, and must not hide the others' answers.
+    with contextlib.suppress(BackendUnavailableError):
         answer = registry.ask(backend.name, "opdock_find_library", name=name.lower())
-    except BackendUnavailableError:  # logged already, and it must not hide the others' answers
-        return None
     return answer
 
 
@@ -101,9 +101,8 @@ def _from_pkg_config(name: str) -> Found | Unavailable:
 
 
 def _environment_folders() -> list[str]:
-    """The system's pkg-config knows nothing of a conda environment, or of wheels."""
-    torch = host.torch_build()
-    prefixes = filter(None, (sys.prefix, os.environ.get("CONDA_PREFIX"), torch and torch.folder))
+    """The system's pkg-config knows nothing of a conda environment."""
+    prefixes = filter(None, (sys.prefix, os.environ.get("CONDA_PREFIX")))
     return [
         os.path.join(prefix, kind, "pkgconfig") for prefix in prefixes for kind in ("lib", "share")
     ]

@@ -55,8 +55,8 @@ def load_extension(
     cache = Path(os.path.abspath(build_directory)) if build_directory else cache_folder()
     while True:
         content = _inputs.content_digest(extension.own_files(), extension.own_folders())
-        place = cache and _receipts.Place(cache, extension, content)
-        binary = place and place.follow()
+        place = _receipts.Place(cache, extension, content) if cache else None
+        binary = place.follow() if place else None
         if binary is None:
             from opdock.extension._cold import obtain
 

@@ -33,6 +33,8 @@ class Plan:
         self.compilers = [each.compiler for each in (host, device) if each]
         self.libraries = [*(each.runtime for each in self.compilers if each.runtime), *libraries]
         self.files = list(dict.fromkeys(file for each in self.libraries for file in each.files))
+        self.variables = [name for each in self.compilers for name in each.variables]
+        self.variables += [name for each in self.libraries for name in each.variables]
         # The targets of the devices that are here, if the binary depends on them.
         self.devices = {}
         if device and device.compiler.follows_devices:
@@ -54,7 +56,7 @@ class Plan:
             toolchain=" with ".join(each.name for each in reversed(self.compilers)),
             steps=[*first, *objects, self._link([step.output for step in objects])],
             tools=[*(tool for each in self.compilers for tool in each.tools), *self.files],
-            variables=self.host.compiler.variables,
+            variables=[name for each in self.compilers for name in each.variables],
         )
 
     def host_command(self) -> list[str]:
