@@ -147,7 +147,8 @@ def claim(name, support="native"):
     ("name", "cause"),
     [("graphs", "records no graphs"), ("tf32", "does not change"), ("triton", "falsely")],
 )
-def test_a_capability_that_the_cpu_lacks(name, cause):
+def test_a_capability_that_the_cpu_lacks(name, cause, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # it has tf32 on a few processors
     assert_fails(claim(name), cause)
     assert claim(name, "absent").status == "passed"
 

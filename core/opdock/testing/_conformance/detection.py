@@ -1,11 +1,11 @@
 """Checks of what a backend says is here."""
 
 import os
-from unittest import mock
 
 from opdock.errors import OpdockError
 from opdock.hookspecs import Broken, Detection, Unavailable
-from opdock.testing._conformance.subject import Subject, last_lines, require
+from opdock.testing._conformance.gist import gist
+from opdock.testing._conformance.subject import Subject, require
 
 
 def state(subject: Subject) -> str:
@@ -15,7 +15,7 @@ def state(subject: Subject) -> str:
         return f"{backend.state}: {backend.reason}"
     raise OpdockError(
         f"{backend.name} is {backend.state}.",
-        found=f"{backend.reason}\n{last_lines(backend.output)}".strip(),
+        found=f"{backend.reason}\n{gist(backend.output)}".strip(),
         fix=backend.fix,
     )
 
@@ -69,8 +69,14 @@ def _obeys_mask(subject: Subject, detection: Detection) -> str:
     """As `Accelerator.visibility_environment` shows a child one device."""
     variable, last = detection.visibility_variables[0], detection.devices[-1]
     selector = last.selector or str(last.index)
-    with mock.patch.dict(os.environ, {variable: selector}):
+    before, os.environ[variable] = os.environ.get(variable), selector
+    try:
         answer = subject.ask("opdock_detect", started=[])
+    finally:
+        if before is None:
+            del os.environ[variable]
+        else:
+            os.environ[variable] = before
     shown = [(each.name, each.uuid) for each in getattr(answer, "devices", ())]
     require(
         shown == [(last.name, last.uuid)],

@@ -11,6 +11,7 @@ from opdock.build._inputs import with_core_headers
 from opdock.errors import BackendUnavailableError, OpdockError
 from opdock.hookspecs import Device, Hooks, Sources, Unavailable
 from opdock.registry._plugin import UPGRADE
+from opdock.testing._conformance.gist import gist
 
 if TYPE_CHECKING:
     import torch
@@ -78,7 +79,7 @@ class Subject:
             output = registry.backend(self.name).output
             raise OpdockError(
                 f"{hook} is faulty.",
-                found=f"{error.found}\n{last_lines(output)}".strip(),
+                found=f"{error.found}\n{gist(output)}".strip(),
                 fix=f"make it follow opdock.hookspecs.Hooks.{hook}",
             ) from None
 
@@ -115,9 +116,3 @@ class Subject:
             if all(map(os.path.isfile, sources.files)):
                 known.setdefault("sources", with_core_headers(sources))
         return {name: known[name] for name in wanted} if known.keys() >= set(wanted) else None
-
-
-def last_lines(output: str, count: int = 12) -> str:
-    # faulthandler ends with one very long line that helps nobody.
-    lines = [line for line in output.splitlines() if not line.startswith("Extension modules:")]
-    return "\n".join(line[:200] for line in lines[-count:]).strip()

@@ -16,8 +16,9 @@ import time
 from opdock._text import decode, describe_exit
 from opdock.registry import _frames, _interpreter
 from opdock.registry._probe import MARKER
+from opdock.testing._conformance.gist import gist
 from opdock.testing._conformance.outcome import Outcome, run_here
-from opdock.testing._conformance.subject import Subject, last_lines
+from opdock.testing._conformance.subject import Subject
 
 _OUTPUT_KEPT = 1 << 16
 _ORPHAN_GRACE = 30
@@ -69,9 +70,7 @@ class Worker:
 
     def _last_words(self) -> str:
         self._output.seek(max(0, os.fstat(self._output.fileno()).st_size - _OUTPUT_KEPT))
-        said, marker, stack = decode(self._output.read()).partition("Current thread ")
-        innermost = stack.splitlines()[1:4] if marker else []
-        return "\n".join([last_lines(said.partition("\nThread 0x")[0], 6), *innermost]).strip()
+        return gist(decode(self._output.read()))
 
     def close(self) -> None:
         self._held.close()
