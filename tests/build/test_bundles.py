@@ -79,7 +79,7 @@ DAMAGE = {
     "larger than 4 MiB": lambda bundle: (bundle / "manifest.json").write_text(" " * (5 << 20)),
     "not an opdock bundle's": lambda bundle: edit(bundle, lambda m: m.pop("kind")),
     "upgrade opdock": lambda bundle: edit(bundle, lambda m: m.update(format=2)),
-    "is not an opdock": lambda bundle: edit(bundle, lambda m: m.update(format=0)),
+    "no valid format": lambda bundle: edit(bundle, lambda m: m.update(format=0)),
     "outside the folder": edit_items(file="../" + "0" * 64),
     "is malformed": edit_items(needs_runtime=["13"]),
     "needs runtime version 99.1": edit_items(needs_runtime=[99, 1]),

@@ -1,6 +1,7 @@
 """`opdock new op`, and the life of the package that it writes."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -38,7 +39,8 @@ def test_it_passes_its_own_test(site):
 
 @pytest.mark.slow
 def test_it_is_in_report_check_and_bench(site):
-    assert "my_axpy on cpu" in site.opdock("check", OPDOCK_REQUIRE_NATIVE=1).stdout
+    checked = site.opdock("check", "--op", "my_axpy", OPDOCK_REQUIRE_NATIVE=1).stdout
+    assert re.search(r"^ok +op:my_axpy", checked, re.MULTILINE)
     results = json.loads(site.opdock("bench", "my_axpy", "--json", "--rounds", 1).stdout)["results"]
     assert [each["origin"] for each in results] == ["cached"] * 2
     ops = site.report(OPDOCK_DISABLE="cuda,rocm")["backends"]["cpu"]["ops"]

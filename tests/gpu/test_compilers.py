@@ -68,7 +68,8 @@ def test_hiprtc_builds_every_kernel_with_no_spills(site):
         assert item["op"] != "adam" or re.search(r"global_store_(dwordx4|b128)", code)
 
 
-def test_nvcc_builds_adam_too(site, tmp_path):
+def test_a_named_nvcc_builds_adam_even_if_nvrtcs_is_cached(site, tmp_path):
+    build(site, "cuda", "adam", "--arch", "8.6", PATH=os.defpath)
     wrapper = tmp_path / "a toolkit/bin/nvcc"
     wrapper.parent.mkdir(parents=True)
     script(wrapper, f'exec {in_packages("nvidia/*/bin/nvcc")} "$@"')

@@ -62,6 +62,8 @@ def read_manifest(folder: Path) -> list[Item]:
                     f"artifact {items.index(None)} is malformed, or lies outside the folder"
                 )
             return [item for item in items if item]
+        case {"kind": kind} if kind == _KIND:
+            raise refuse(f"{MANIFEST} has no valid format or list of artifacts")
     raise refuse(f"{MANIFEST} is not an opdock bundle's", "name another folder")
 
 

@@ -52,20 +52,17 @@ def recipes(
             fix="include the others from the first",
         )
     includes = [f"-I{os.fspath(folder)}" for folder in sources.include_dirs]
+    usable = [compiler for compiler in compilers if not compiler.rejected]
     found = []
-    for compiler in compilers:
-        if not compiler.rejected:
-            plain = step(compiler, os.fspath(sources.files[0]))
-            full = Step(command=[*plain.command, *includes, *sources.flags], output=plain.output)
-            needs = needs_runtime(compiler) if compiler.version else ()
-            found.append(
-                Recipe(
-                    toolchain=compiler.title,
-                    steps=[full],
-                    tools=[compiler.path],
-                    needs_runtime=needs,
-                )
-            )
+    for rank, compiler in enumerate(usable):
+        plain = step(compiler, os.fspath(sources.files[0]))
+        full = Step(command=[*plain.command, *includes, *sources.flags], output=plain.output)
+        needs = needs_runtime(compiler) if compiler.version else ()
+        # Those above it count too, or its cached result would hide a compiler that was named since.
+        tools = [each.path for each in usable[: rank + 1]]
+        found.append(
+            Recipe(toolchain=compiler.title, steps=[full], tools=tools, needs_runtime=needs)
+        )
     return found or Unavailable(reason=_none_usable(compilers), fix=fix)
 
 

@@ -55,7 +55,7 @@ def test_code_from_torchs_unversioned_hiprtc_states_the_rocm_that_it_needs(tmp_p
     (tmp_path / "lib/libhiprtc.so").touch()
     torch = host.TorchBuild(version="2.9", folder=str(tmp_path), hip="7.1.25424-4179531dcd")
     monkeypatch.setattr(host, "torch_build", lambda: torch)
-    for name in _search._HOME_VARIABLES:
+    for name in ("ROCM_PATH", "ROCM_HOME", "HIP_PATH"):
         monkeypatch.delenv(name, raising=False)
     best = _toolchain.recipes(Sources(files=[__file__]), "gfx942")[0]
     assert (best.toolchain, best.needs_runtime) == ("hiprtc 7.1", (7,))
