@@ -1,14 +1,19 @@
 """`opdock bench`: check each op, then time it beside torch and beside a plain copy."""
 
 import argparse
+import gc
 import json
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 
 import opdock
 from opdock._text import listing
+from opdock.build._progress import Progress
+from opdock.cli._chart import Bar, chart
 from opdock.cli._table import table
 from opdock.errors import OpdockError
 from opdock.ops._op import op_names
@@ -17,11 +22,15 @@ from opdock.testing._timing import race
 
 _LARGEST = 1 << 26
 _BYTES_FOR_AN_ELEMENT = 128  # two optimizers and a copy, with room to spare
+_HEADINGS = ("op", "work", "kernel", "opdock", "torch", "speed-up", "bandwidth of a copy")
+
+Result = dict[str, Any]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("ops", nargs="*", metavar="OP", help="default: all")
     parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--chart", type=_svg_file, metavar="FILE.svg", help="draw the speed-ups")
     parser.add_argument("--backend", help="default: the current accelerator")
     parser.add_argument("--elements", type=_positive, help="size of the large tensor")
     parser.add_argument("--rounds", type=_positive, default=15, help="default: %(default)s")
@@ -33,6 +42,18 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _svg_file(text: str) -> Path:
+    """Checked now, and not after minutes of timing."""
+    path = Path(text).expanduser()
+    if path.suffix.lower() != ".svg":
+        raise argparse.ArgumentTypeError(f"must end in .svg, not {text!r}")
+    if not os.path.isdir(path.parent):
+        raise argparse.ArgumentTypeError(f"there is no folder {str(path.parent)!r}")
+    if os.path.isdir(path) or not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
+        raise argparse.ArgumentTypeError(f"{text!r} cannot be written")
+    return path
+
+
 def run(arguments: argparse.Namespace) -> int:
     if unknown := [name for name in arguments.ops if name not in op_names()]:
         raise OpdockError(
@@ -41,40 +62,74 @@ def run(arguments: argparse.Namespace) -> int:
     accelerator = opdock.get_accelerator(arguments.backend)
     room = accelerator.available_memory() // _BYTES_FOR_AN_ELEMENT
     elements = arguments.elements or min(_LARGEST, room or _LARGEST)
-    results = list(_results(accelerator, arguments.ops or op_names(), elements, arguments.rounds))
-    device = accelerator.devices[accelerator.current_device()].name
-    setting = {"device": device, "torch": torch.__version__, "threads": torch.get_num_threads()}
+    names = list(dict.fromkeys(arguments.ops or op_names()))
+    device = accelerator.torch_device()
+    titles = [case.title for name in names for case in cases(name, device, elements)]
+    hardware = accelerator.devices[accelerator.current_device()].name
+    setting = {"device": hardware, "torch": torch.__version__, "threads": torch.get_num_threads()}
+    facts = [f"{name}: {value}" for name, value in setting.items()]
+
+    show = None if arguments.json else _start_table(facts, names, titles)
+    results = []
+    for result in _results(accelerator, names, elements, arguments.rounds, len(titles)):
+        results.append(result)
+        if show:
+            show(result)
     if arguments.json:
         print(json.dumps({"backend": accelerator.name, **setting, "results": results}, indent=2))
-        return 0
-    rows = [("op", "work", "kernel", "opdock", "torch", "speed-up", "bandwidth of a copy")]
-    rows += [
-        (
-            each["op"],
-            each["case"],
-            each["origin"],
-            f"{each['seconds'] * 1e3:.2f} ms",
-            f"{each['torch_seconds'] * 1e3:.2f} ms",
-            f"{each['speedup']:.2f}x",
-            f"{each['share_of_copy_bandwidth']:.0%}",
-        )
-        for each in results
-    ]
-    print(*table([[f"{name}: {value}" for name, value in setting.items()]]), "", sep="\n")
-    print(*table(rows, right=(3, 4, 5, 6)), sep="\n")
-    print(f"\nAll results were checked first. Times are medians of {arguments.rounds} rounds.")
+    else:
+        print(f"\nAll results were checked first. Times are medians of {arguments.rounds} rounds.")
+    if arguments.chart:
+        _draw(arguments.chart, facts, results)
     return 0
 
 
+def _start_table(facts: list[str], names: list[str], titles: list[str]) -> Callable[[Result], None]:
+    """Print the headings. Widths are fixed now, so that each row can follow as it is measured."""
+    widest = [(name, "", "reference", *["1000.00 ms"] * 2, "", "") for name in names]
+    widest += [("", title, "", "", "", "", "") for title in titles]
+
+    def print_row(row: Sequence[str]) -> None:
+        print(table([row, _HEADINGS, *widest], right=(3, 4, 5, 6))[0], flush=True)
+
+    def show(result: Result) -> None:
+        times = [f"{result[key] * 1e3:.2f} ms" for key in ("seconds", "torch_seconds")]
+        ratios = f"{result['speedup']:.2f}x", f"{result['share_of_copy_bandwidth']:.0%}"
+        print_row([result["op"], result["case"], result["origin"], *times, *ratios])
+
+    print(*table([facts]), "", sep="\n")
+    print_row(_HEADINGS)
+    return show
+
+
+def _draw(path: Path, facts: list[str], results: list[Result]) -> None:
+    notes = {"reference": " (reference)"}
+    bars = [
+        Bar(each["op"], each["case"] + notes.get(each["origin"], ""), each["speedup"])
+        for each in results
+    ]
+    try:
+        path.write_text(chart("Speed-up over torch", ", ".join(facts), bars), encoding="utf-8")
+    except OSError as error:
+        raise OpdockError(
+            "the chart cannot be written.", found=str(error), fix="give --chart another file"
+        ) from error
+
+
 def _results(
-    accelerator: opdock.Accelerator, names: list[str] | tuple[str, ...], elements: int, rounds: int
-) -> Iterator[dict[str, Any]]:
-    device = accelerator.torch_device()
+    accelerator: opdock.Accelerator, names: list[str], elements: int, rounds: int, total: int
+) -> Iterator[Result]:
+    device, progress, done = accelerator.torch_device(), Progress("bench"), 0
     for name in names:
         origin = serving(accelerator, name, device).origin
         for case in cases(name, device, elements):
-            case.check()
-            times = _time(accelerator, case, rounds)
+            done += 1
+            with progress:
+                progress.show("running", f", case {done} of {total} ({name})")
+                case.check()
+                times = _time(accelerator, case, rounds)
+                gc.collect()  # optimizers and autograd graphs hold their tensors in cycles
+                accelerator.empty_cache()
             yield {"op": name, "case": case.title, "origin": origin, **times}
 
 
