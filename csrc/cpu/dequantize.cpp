@@ -3,6 +3,7 @@
 #include <opdock/quantize.h>
 
 #include "codes.h"
+#include "fresh_pages.h"
 
 using namespace opdock;
 
@@ -65,5 +66,6 @@ OPDOCK_EXPORT void opdock_dequantize(const Threads* threads, const Quantization*
   const auto decode_range = dtype == DType::f32    ? range_decoder<DType::f32>(q)
                             : dtype == DType::bf16 ? range_decoder<DType::bf16>(q)
                                                    : range_decoder<DType::f16>(q);
+  prefer_huge_pages(q.values, q.count * size_of(dtype));
   parallel_for(*threads, q.count, 32768, [&](i64 begin, i64 end) { decode_range(q, begin, end); });
 }

@@ -1,4 +1,5 @@
-// The least and the greatest of some floats, found on their bits: I is an integer of their width.
+// The least and the greatest floats of each group, found on their bits. I is an integer of their
+// width, and V a vector of I, so that 16-bit values are compared twice as many at a time.
 #pragma once
 
 #include <opdock/quantize.h>
@@ -7,45 +8,63 @@
 
 namespace opdock {
 
-// The greatest word, in every lane. Compilers turn the copying into one shuffle.
+// Leaves, in word k of x[0], the greatest of the words of x[k]. Compilers turn the copying of lanes
+// into blends and shuffles.
 template <int kApart = kLanes / 2, class V>
-OPDOCK_INLINE V greatest_word(V x) {
-  Words swapped;
-  OPDOCK_UNROLL for (int lane = 0; lane < kLanes; ++lane) swapped[lane] = Words(x)[lane ^ kApart];
-  x = x > V(swapped) ? x : V(swapped);
-  if constexpr (kApart > 1) return greatest_word<kApart / 2>(x);
-  else return x;
+OPDOCK_INLINE void fold(V (&x)[kLanes]) {
+  const auto is_second = (lane_indices() & u32(kApart)) != 0;
+  OPDOCK_UNROLL for (int k = 0; k < kApart; ++k) {
+    const Words first = Words(x[k]), second = Words(x[k + kApart]);
+    const Words kept = is_second ? second : first, others = is_second ? first : second;
+    Words swapped;
+    OPDOCK_UNROLL for (int lane = 0; lane < kLanes; ++lane) swapped[lane] = others[lane ^ kApart];
+    x[k] = V(kept) > V(swapped) ? V(kept) : V(swapped);
+  }
+  if constexpr (kApart > 1) fold<kApart / 2>(x);
+}
+
+// The greatest of each vector, as `in_order` gave it, in the low bits of a lane.
+template <class V>
+OPDOCK_INLINE Words greatest_of_each(V (&x)[kLanes]) {
+  fold(x);
+  if (sizeof x[0][0] == 4) return Words(x[0]);
+  const V upper = V(Words(x[0]) >> 16);
+  return Words(x[0] > upper ? x[0] : upper);
 }
 
 template <class I, class V>
-OPDOCK_INLINE I greatest(V x) {
-  x = greatest_word(x);
-  return sizeof(I) == 4 || x[0] > x[1] ? x[0] : x[1];
+OPDOCK_INLINE Floats as_floats(Words ordered, DType dtype) {
+  const Words bits = Words(in_order<8 * sizeof(I)>(V(ordered)));
+  if (sizeof(I) == 4) return Floats(bits);
+  return dtype == DType::bf16 ? Floats(bits << 16) : from_f16(top_halves(bits << 16));
 }
 
-// A NaN comes out as one of the two. `count` is at least 1.
+// Each group among `count` elements gets a lane. A NaN comes out as one of the two extremes.
 template <class I>
-OPDOCK_INLINE void find_extremes(const char* data, i64 count, I& low, I& high) {
-  typedef I Vector __attribute__((vector_size(sizeof(Words))));
-  constexpr int kBits = 8 * sizeof(I), kWidth = sizeof(Words) / sizeof(I);
+OPDOCK_INLINE void find_extremes(const char* data, DType dtype, i64 count, i64 group_size,
+                                 Floats& low, Floats& high) {
+  typedef I V __attribute__((vector_size(sizeof(Words))));
+  constexpr int kWidth = sizeof(V) / sizeof(I);
   const auto read = [data](auto x, i64 index) {
     __builtin_memcpy(&x, data + index * sizeof(I), sizeof x);
-    return decltype(x)(in_order<kBits>(x));
+    return decltype(x)(in_order<8 * sizeof(I)>(x));
   };
-  const auto include = [](auto x, auto& least, auto& most) {
-    least = x < least ? x : least;
-    most = x > most ? x : most;
-  };
-  if (count < kWidth) {
-    low = high = read(I{}, 0);
-    for (i64 i = 1; i < count; ++i) include(read(I{}, i), low, high);
-  } else {
-    // The last vector may overlap the one before it.
-    Vector lows = read(Vector{}, count - kWidth), highs = lows;
-    for (i64 i = 0; i < count - kWidth; i += kWidth) include(read(Vector{}, i), lows, highs);
-    low = I(~greatest<I>(~lows)), high = greatest<I>(highs);
+  V inverted_lows[kLanes], highs[kLanes];
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const i64 begin = lane * group_size, end = lesser(begin + group_size, count);
+    V least{}, most{};
+    const auto include = [&](V x) { least = x < least ? x : least, most = x > most ? x : most; };
+    if (end - begin >= kWidth) {
+      least = most = read(V{}, end - kWidth);  // which may overlap the one before it
+      for (i64 i = begin; i < end - kWidth; i += kWidth) include(read(V{}, i));
+    } else if (end > begin) {
+      least = most = V{} + read(I{}, begin);
+      for (i64 i = begin + 1; i < end; ++i) include(V{} + read(I{}, i));
+    }
+    inverted_lows[lane] = ~least, highs[lane] = most;
   }
-  low = I(in_order<kBits>(low)), high = I(in_order<kBits>(high));
+  low = as_floats<I, V>(~greatest_of_each(inverted_lows), dtype);
+  high = as_floats<I, V>(greatest_of_each(highs), dtype);
 }
 
 }  // namespace opdock

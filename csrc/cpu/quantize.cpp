@@ -5,6 +5,7 @@
 
 #include "codes.h"
 #include "extremes.h"
+#include "fresh_pages.h"
 
 using namespace opdock;
 
@@ -16,17 +17,15 @@ constexpr i64 kBatchElements = 4096, kGrainElements = 32768;
 // Gives each group of the elements [begin, end) a lane.
 template <class I>
 __attribute__((noinline)) Encodings measure(const Quantization& q, i64 group, i64 begin, i64 end) {
-  I lows[kLanes] = {}, highs[kLanes] = {};
-  int lanes = 0;
-  for (i64 i = begin; i < end; i += q.group_size, ++lanes)
-    find_extremes(q.values + i * sizeof(I), lesser(q.group_size, end - i), lows[lanes], highs[lanes]);
-  const DType dtype = sizeof(I) == 4 ? DType::f32 : q.dtype == 1 ? DType::bf16 : DType::f16;
-  const Floats low = load(reinterpret_cast<char*>(lows), 0, dtype);
-  const Floats high = load(reinterpret_cast<char*>(highs), 0, dtype);
-  Floats scales, offsets;
+  Floats low, high, scales, offsets;
+  find_extremes<I>(q.values + begin * sizeof(I), DType(q.dtype), end - begin, q.group_size, low, high);
   const Encodings all = encoding_of<Floats, Words>(low, high, int(q.bits), !q.offsets, scales, offsets);
-  __builtin_memcpy(q.scales + group * 4, &scales, lanes * 4);
-  if (q.offsets) __builtin_memcpy(q.offsets + group * 4, &offsets, lanes * 4);
+  const auto keep = [&](char* column, Floats x) {
+    if (end - begin == kLanes * q.group_size) store(column, group, DType::f32, x);
+    else __builtin_memcpy(column + group * 4, &x, ((end - begin - 1) / q.group_size + 1) * 4);
+  };
+  keep(q.scales, scales);
+  if (q.offsets) keep(q.offsets, offsets);
   return all;
 }
 
@@ -76,7 +75,8 @@ void encode_batch(const Quantization& q, i64 begin, i64 end, i64 limit, const En
     const i64 stop = lesser(begin + group_size, end), whole = lesser(stop, limit - kCodes + 1);
     i64 i = begin;
     for (; i < whole; i += kCodes) {
-      prefetch(values, i + ahead, kType);  // the next batch arrives while this one is encoded
+      // The next batch arrives while this one is encoded.
+      for (int k = 0; k < kCodes; k += 64 / size_of(kType)) prefetch(values, i + k + ahead, kType);
       encode_stride<kBits>(values + i * size_of(kType), kType, codes + (kBits == 8 ? i : i >> 1), i,
                            encoding, rounding);
     }
@@ -101,6 +101,7 @@ OPDOCK_EXPORT void opdock_quantize(const Threads* threads, const Quantization* a
                                                    : batch_encoder<DType::f16>(q);
   const i64 batch = lesser(kLanes, (kBatchElements - 1) / q.group_size + 1);
   const i64 grain = (kGrainElements - 1) / q.group_size + 1;
+  prefer_huge_pages(q.codes, code_bytes(q.count, int(q.bits)));
   parallel_for(*threads, group_count(q), grain, [&](i64 group, i64 last) {
     const i64 limit = lesser(last * q.group_size, q.count);
     for (; group < last; group += batch) {
