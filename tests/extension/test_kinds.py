@@ -93,7 +93,7 @@ def test_sources_with_one_name_and_an_archive_are_all_linked(tmp_path, monkeypat
     for number in (10, 20):
         write(tmp_path / "two.cpp", f"long two() {{ return {number}; }}")
         subprocess.run("g++ -fPIC -c two.cpp && ar rc libtwo.a two.o", shell=True, check=True)
-        assert value([main, other], extra_ldflags=["-L.", "-ltwo"]) == number + 1
+        assert value([main, other], extra_ldflags=["-Xlinker -L.", "-ltwo"]) == number + 1
 
 
 def test_a_standalone_program_finds_torch_by_itself(tmp_path, capfd):

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import opdock
+from opdock_cuda import _libraries, _search
 from support.extensions import returning, value, write
 from support.tools import lacking, program
 
@@ -84,6 +85,17 @@ def test_a_new_version_of_a_library_rebuilds(tmp_path, monkeypatch):
         text = f"Name: n\nDescription: d\nVersion: {number}\nCflags: -DNUMBER={number}\n"
         write(tmp_path / "headers.pc", text)
         assert value(source, libraries=["headers"]) == number
+
+
+def test_a_header_that_the_wheels_of_torch_lack_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(_search, "library_roots", lambda *wheels: [(str(tmp_path), "in a wheel")])
+    monkeypatch.setattr(_libraries, "_of_triton", list)
+    for name in ("cublas_v2.h", "cudnn.h", "cuda_runtime_api.h", "crt/host_defines.h"):
+        write(tmp_path / "include" / name, "")
+    for name in ("libcublas.so.12", "libcudnn.so.9"):
+        write(tmp_path / "lib" / name, "")
+    assert _libraries.find("cudnn").files == [str(tmp_path / "lib/libcudnn.so.9")]
+    assert "nv/target is missing" in _libraries.find("cublas").reason
 
 
 def test_an_unknown_library_is_named():

@@ -1,9 +1,10 @@
 """Reads a user's compiler flags. They stay words: nothing in them is expanded or run."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 
-FOLDER_OPTIONS = ("-I", "-isystem", "-iquote", "-idirafter")
+FOLDER_OPTIONS = ("-I", "-isystem", "-iquote", "-idirafter", "--include-path")
 HEADER_OPTIONS = (*FOLDER_OPTIONS, "-include")
 
 
@@ -26,7 +27,8 @@ def pairs(flags: Sequence[str], options: Sequence[str]) -> Iterator[tuple[str, s
     """Each of these options with its value, joined to it or not, and ("", word) for the rest."""
     rest = iter(flags)
     for word in rest:
-        if option := next((each for each in options if word.startswith(each)), ""):
+        option = next((each for each in options if word.startswith(each)), "")
+        if option and not word.startswith(f"{option}-"):  # -include-pch is another option
             yield option, word[len(option) :].removeprefix("=") or next(rest, "")
         else:
             yield "", word
@@ -40,8 +42,16 @@ def changed(
     flags: Sequence[str], options: Sequence[str], change: Callable[[str], str]
 ) -> list[str]:
     """The flags, with `change` applied to the value of each of these options."""
-    return [
-        word
-        for option, value in pairs(flags, options)
-        for word in ((option, change(value)) if option else (value,))
-    ]
+    words = []
+    for option, value in pairs(flags, options):
+        if len(option) == 2:  # one word, in case it follows -Xcompiler or -Xlinker
+            words.append(option + change(value))
+        else:
+            words += [option, change(value)] if option else [value]
+    return words
+
+
+def standard_in(flags: Sequence[str]) -> str | None:
+    """The C++ standard that the flags ask for, such as "c++17"."""
+    asked = re.findall(r"\0--?std[=\0]([^\0]+)", "\0" + "\0".join(flags))
+    return asked[-1] if asked else None

@@ -15,7 +15,7 @@ import torch
 from opdock.build._inputs import INCLUDE, reachable
 from opdock.errors import BuildError
 from opdock.extension._arguments import TORCH_FOLDER, Extension
-from opdock.extension._flags import values_of
+from opdock.extension._flags import standard_in, values_of
 
 TORCH_HEADERS = tuple(
     os.path.join(TORCH_FOLDER, each) for each in ("include", "include/torch/csrc/api/include")
@@ -88,21 +88,21 @@ def _targets_a_stable_abi(extension: Extension) -> bool:
 
 def standard(extension: Extension, flags: Sequence[str], needs: Needs) -> str:
     """The C++ standard for these flags: theirs if torch's headers accept it, else torch's own."""
-    asked = values_of(flags, "-std=", "--std")
+    asked = standard_in(flags)
     if not asked:
         return f"c++{_standard_of_torch()}"
-    suffix = asked[-1].rpartition("++")[2]
+    suffix = asked.rpartition("++")[2]
     year = int(suffix) if suffix.isdecimal() and suffix not in _DRAFTS else _DRAFTS.get(suffix)
     if year is not None and year < _standard_of_torch():
         for text in _torch_texts(needs.torch_headers):
             if (guard := _STANDARD_GUARD.search(text)) and year < int(guard[1]):
                 raise BuildError(
                     f"{extension.title} cannot be built.",
-                    found=f"its flags ask for {asked[-1]}, and the headers of torch "
+                    found=f"its flags ask for {asked}, and the headers of torch "
                     f"{torch.__version__} need c++{int(guard[1])}",
-                    fix=f"remove -std={asked[-1]}",
+                    fix=f"remove -std={asked}",
                 )
-    return asked[-1]
+    return asked
 
 
 def _standard_of_torch() -> int:

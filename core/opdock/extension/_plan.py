@@ -88,7 +88,7 @@ class Plan:
         flags += [word for folder in self.extension.include_dirs for word in ("-I", folder)]
         for folder in dict.fromkeys(folders):
             flags += ["-isystem", folder] if folder not in _SYSTEM_HEADERS else []
-        flags += [] if _flags.values_of(own, "-std=", "--std") else [f"-std={chosen.standard}"]
+        flags += [] if _flags.standard_in(own) else [f"-std={chosen.standard}"]
         return _flags.changed([*flags, *own], _flags.HEADER_OPTIONS, place)
 
     def _translation(self) -> list[Step]:

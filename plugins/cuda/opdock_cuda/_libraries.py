@@ -31,6 +31,8 @@ _KNOWN = {
     "cusparse": _Known("cusparse.h", "cusparse.h", "CUSPARSE_VER_MAJOR", "cusparse"),
     "nvrtc": _Known("nvrtc.h", "", "", "cuda_nvrtc"),
 }
+# Their headers include cuda_fp16.h, which includes nv/target, which torch does not bring.
+_WITH_HALF_TYPES = ("cublas", "cublasLt", "cusolver", "cusparse", "nccl")
 _SEARCH_VARIABLES = (*_search.HOME_VARIABLES, "CONDA_PREFIX")
 
 
@@ -38,6 +40,11 @@ def find(typed: str) -> Library | Unavailable | None:
     name = next((each for each in _KNOWN if each.lower() == typed), None)
     if name is None:
         return None
+    found = _locate(name)
+    return _with_cuda_headers(found) if isinstance(found, Library) else found
+
+
+def _locate(name: str) -> Library | Unavailable:
     known, misses = _KNOWN[name], []
     named = _search.named_roots(known.variables)
     # A library that was asked for is never replaced.
@@ -45,7 +52,7 @@ def find(typed: str) -> Library | Unavailable | None:
         if flaw := "" if named else _search.other_major(root):
             misses.append(f"{root}: {flaw}")
         elif library := in_root(name, root, how):
-            return _with_cuda_headers(library)
+            return library
     where = f"{named[0][1]}={named[0][0]}" if named else "wheels, CUDA_HOME, conda or the system"
     torch = host.torch_build()
     return Unavailable(
@@ -84,19 +91,19 @@ def _version(folder: str, known: _Known) -> str:
 
 def _with_cuda_headers(library: Library) -> Library | Unavailable:
     """All of NVIDIA's headers include the runtime's, and those include some of nvcc's."""
-    roots = [root for root, _ in _search.library_roots("cuda_runtime", "cuda_nvcc")]
+    roots = [root for root, _ in _search.library_roots("cuda_runtime", "cuda_nvcc", "cuda_cccl")]
     roots = [root for root in roots if not _search.other_major(root)]
     folders = list(library.include_dirs)
-    for header in ("cuda_runtime_api.h", "crt/host_defines.h"):
+    for header in ("cuda_runtime_api.h", "crt/host_defines.h", "nv/target"):
         places = [*folders, *_folders_with(header, roots), *_of_triton()]
         folder = next((f for f in places if os.path.isfile(os.path.join(f, header))), None)
-        if folder is None:
+        if folder is None and (header != "nv/target" or library.name in _WITH_HALF_TYPES):
             return Unavailable(
                 reason=f"{library.name} is {library.found}, but {header} is missing",
-                fix="pip install 'cuda-toolkit[cudart,crt]' in torch's version of CUDA, "
-                "or set CUDA_HOME to a toolkit",
+                fix="set CUDA_HOME to a toolkit, or install the missing wheel in torch's version "
+                "of CUDA: cuda-toolkit[cudart,crt,cccl], or nvidia-cuda-cccl-cu12",
             )
-        folders += [folder] if folder not in folders else []
+        folders += [folder] if folder and folder not in folders else []
     return Library(**{**vars(library), "include_dirs": folders})
 
 
@@ -113,5 +120,5 @@ def _of_triton() -> list[str]:
 
 def header_folders() -> list[str]:
     """Those of the libraries that torch's own CUDA headers include. A toolkit may lack them."""
-    found = (find(name) for name in ("cublas", "cusparse", "cusolver"))
+    found = (_locate(name) for name in ("cublas", "cusparse", "cusolver"))
     return [each.include_dirs[0] for each in found if isinstance(each, Library)]
