@@ -54,6 +54,14 @@ def test_a_moved_bundle_runs_with_no_compiler_and_no_cache(site, bundle):
     assert not site.cache.exists()
 
 
+def test_a_package_may_carry_its_bundle_and_is_not_imported_for_it(site, bundle):
+    info = site.install("mylib", "")
+    (info / "entry_points.txt").write_text("[opdock.bundles]\nmylib = mylib.prebuilt\n")
+    shutil.copytree(bundle, site.folder / "mylib/prebuilt")
+    (site.folder / "mylib/__init__.py").write_text("raise SystemExit('it was imported')")
+    assert site.run(LOOK).stdout == "prebuilt\n"
+
+
 def test_building_again_elsewhere_gives_the_same_bytes(site, original, tmp_path):
     for levels in ("baseline", ""):  # the second run extends the first one's bundle
         site.opdock(

@@ -66,3 +66,18 @@ def test_code_from_a_compiler_newer_than_the_driver_is_never_loaded(meet, monkey
 
 def test_a_card_that_the_compiler_has_dropped_is_explained(meet):
     assert "no compiler here can target sm_35" in meet("sm_35").stdout
+
+
+def test_a_kernel_that_the_binary_lacks_is_named(site, stand_ins):
+    in_packages("nvidia/*/lib/libnvrtc.so.*")
+    code = """
+import opdock_cuda
+try:
+    module = opdock.gpu.Module("grad_norm", opdock_cuda.opdock_gpu_driver(), found.path)
+    module.launch(0, [("misspelt", 1, b"")])
+except opdock.gpu.DriverError as error:
+    print(error)
+"""
+    said = site.run(LOAD + code, **stand_ins.install(site.folder, "cuda", "sm_80")).stdout
+    assert "for the kernel misspelt, cuModuleGetFunction returned error 500" in said
+    assert "check its name" in said

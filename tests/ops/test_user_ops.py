@@ -62,6 +62,23 @@ def test_the_reference_takes_what_the_kernel_does_not(scale):
     assert scale(x.to("meta")).shape == x.shape
 
 
+def test_wrappers_that_know_nothing_of_the_op_get_the_reference(scale):
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    class OnlyAten(TwoTensor):  # as DTensor, which has no rule for a user's op
+        @classmethod
+        def __torch_dispatch__(cls, function, *rest, **options):
+            assert function.namespace == "aten"
+            return TwoTensor.__torch_dispatch__(function, *rest, **options)
+
+    x = randn((2, 3))
+    assert torch.equal(scale(OnlyAten(x, -x), factor=3).b, -3 * x)
+    assert torch.equal(torch.func.vmap(scale)(x), 2 * x)
+    assert torch.equal(torch.func.grad(lambda x: scale(x).sum())(x), torch.full_like(x, 2))
+    with pytest.raises(RuntimeError, match="factr"):
+        torch.func.vmap(scale)(x, factr=3)
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 def test_it_has_the_references_gradient_and_compiles_whole(scale, compiled):
     def loss(x):

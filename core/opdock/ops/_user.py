@@ -16,7 +16,7 @@ from opdock.ops._autograd import differentiate_by
 from opdock.ops._batch import KernelFor
 from opdock.ops._launch import Launcher
 from opdock.ops._loading import load
-from opdock.ops._op import Declaration, Kernel, declared
+from opdock.ops._op import Declaration, Kernel, declared, is_traced
 
 # Lets a `LoadedOp` go through torch's dispatcher and still run its own kernel.
 _chosen: ContextVar[tuple[str, KernelFor] | None] = ContextVar("opdock_kernel", default=None)
@@ -77,12 +77,19 @@ class Op:
         return f"<Op {self._schema}>"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # DTensor and torch.func take over before `_run`, and have no rule for a user's op.
+        if not is_traced() and not all(
+            map(_tensors.is_plain, _tensors_in([*args, *kwargs.values()]))
+        ):
+            unfilled = {name for name, _ in self._defaults[len(args) :]}
+            if unfilled.issuperset(kwargs):  # else torch explains the mistake
+                return self._run_reference(*args, **kwargs)
         return self._registered(*args, **kwargs)
 
     def _call_with(self, kernel_for: KernelFor, /, *args: Any, **kwargs: Any) -> Any:
         token = _chosen.set((self.name, kernel_for))
         try:
-            return self._registered(*args, **kwargs)
+            return self(*args, **kwargs)
         finally:
             _chosen.reset(token)
 
