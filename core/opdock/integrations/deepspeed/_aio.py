@@ -1,11 +1,8 @@
 """DeepSpeed's `async_io` module, on `opdock.io`."""
 
-import concurrent.futures
-import fcntl
 import os
 import threading
-from collections import deque
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,22 +11,11 @@ from opdock import io
 from opdock.errors import OpdockError
 from opdock.integrations.deepspeed import _locked
 from opdock.integrations.deepspeed._native import NativeModule
+from opdock.integrations.deepspeed._order import Access, UnderWay
 from opdock.io._checks import check_source, checked_count, checked_offset, checked_path
 from opdock.ops._tensors import span
 
 _SECTOR = 512
-
-
-class _Queued(NamedTuple):
-    is_read: bool
-    path: str
-    in_file: range
-    in_memory: range
-    future: concurrent.futures.Future[Any]
-
-
-def _overlap(first: range, second: range) -> bool:
-    return first.start < second.stop and second.start < first.stop
 
 
 class Handle:
@@ -54,7 +40,7 @@ class Handle:
         self.get_alignment = lambda: parallelism * _SECTOR
         self._engine = io.Engine()
         self._lock = threading.RLock()
-        self._under_way: deque[_Queued] = deque()
+        self._under_way = UnderWay()
         self._to_validate: list[tuple[Tensor, str, int]] = []
         self._count = 0
 
@@ -116,35 +102,20 @@ class Handle:
         path, offset = checked_path(filename), checked_offset(file_offset, buffer.nbytes)
         in_file = range(offset, offset + buffer.nbytes)
         in_memory = range(buffer.data_ptr(), buffer.data_ptr() + span(buffer))
+        access = Access(is_read, path, in_file, in_memory)
         data = buffer.data  # DeepSpeed's transfers go unseen by autograd's version counter
         with self._lock:
-            self._wait_for_clashes(is_read, path, in_file, in_memory)
+            self._under_way.wait_for_clashes(access)
             if is_async and not is_read and not _locked.is_pinned(data):
                 # DeepSpeed copies such a buffer in the call, so its caller may change it at once.
                 data = io.aligned_empty(data.shape, dtype=data.dtype).copy_(data)
-                in_memory = range(0)
+                access = access._replace(in_memory=range(0))
             move = self._engine.read if is_read else self._engine.write
-            future = move(path, data, offset=offset)
-            self._under_way.append(_Queued(is_read, path, in_file, in_memory, future))
+            self._under_way.append((access, move(path, data, offset=offset)))
             self._count += 1
             if validate:
                 self._to_validate.append((data, path, offset))
             return 0 if is_async else self.wait()
-
-    def _wait_for_clashes(self, is_read: bool, path: str, in_file: range, in_memory: range) -> None:
-        """A handle's transfers take effect in order, while an engine's do not."""
-        while self._under_way and self._under_way[0].future.done():
-            self._under_way.popleft()
-        concurrent.futures.wait(
-            earlier.future
-            for earlier in self._under_way
-            if ((is_read or earlier.is_read) and _overlap(in_memory, earlier.in_memory))
-            or (
-                not (is_read and earlier.is_read)
-                and path == earlier.path
-                and _overlap(in_file, earlier.in_file)
-            )
-        )
 
 
 def _renamed(keywords: dict[str, Any]) -> dict[str, Any]:
@@ -152,6 +123,8 @@ def _renamed(keywords: dict[str, Any]) -> dict[str, Any]:
 
 
 def _path_of(descriptor: int) -> str:
+    import fcntl  # Windows lacks it, and still gets the optimizers
+
     if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
         raise ValueError(f"file descriptor {descriptor} is read-only; open the file for writing")
     return f"/proc/self/fd/{descriptor}"

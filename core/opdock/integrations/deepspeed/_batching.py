@@ -4,6 +4,7 @@ So while their `step` runs the calls are only noted. They are made together befo
 """
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -15,23 +16,28 @@ from opdock.integrations.deepspeed._stepper import Update
 
 
 class Queue:
-    """`maths` makes an `Update` of DeepSpeed's numbers. `run` takes it, and columns of tensors."""
+    """A call has numbers, then `width` tensors.
 
-    def __init__(self, maths: Callable[..., Update], run: Callable[..., object]) -> None:
-        self.maths, self._run = maths, run
-        self._rows: dict[tuple[Any, ...], list[tuple[Tensor, ...]]] = {}
+    `maths` makes an `Update` of the numbers. `run` takes that, and `width` lists of tensors.
+    """
+
+    def __init__(
+        self, maths: Callable[..., Update], run: Callable[..., object], width: int
+    ) -> None:
+        self.maths, self._run, self._width = maths, run, width
+        self._tensors: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)  # by their numbers
         self.is_held = False
 
-    def add(self, numbers: tuple[Any, ...], tensors: tuple[Tensor, ...]) -> None:
-        self._rows.setdefault(numbers, []).append(tensors)
+    def add(self, call: tuple[Any, ...]) -> None:
+        self._tensors[call[: -self._width]].extend(call[-self._width :])
         if not self.is_held:
             self.flush()
 
     def flush(self) -> None:
-        queued, self._rows = self._rows, {}
+        queued, self._tensors = self._tensors, defaultdict(list)
         updates = [self.maths(*numbers) for numbers in queued]
-        for update, rows in zip(updates, queued.values(), strict=True):
-            self._run(update, *map(list, zip(*rows, strict=True)))
+        for update, tensors in zip(updates, queued.values(), strict=True):
+            self._run(update, *(tensors[column :: self._width] for column in range(self._width)))
 
 
 def batch_steps(optimizer_class: Any, module_attribute: str, takes_sparse: bool = False) -> None:

@@ -30,7 +30,8 @@ class CpuModule(NativeModule):
         return self._queues[optimizer.opt_id]
 
     def _create(self, optimizer_id: int, maths: Callable[..., Any]) -> int:
-        self._queues[optimizer_id] = Queue(maths, Stepper(self._op, *self._state_names).run)
+        stepper = Stepper(self._op, *self._state_names)
+        self._queues[optimizer_id] = Queue(maths, stepper.run, 2 + len(self._state_names))
         return 0
 
     def _destroy(self, optimizer_id: int) -> int:
@@ -39,8 +40,7 @@ class CpuModule(NativeModule):
 
     def _update(self, optimizer_id: int, *arguments: Any) -> int:
         """The arguments are the step's numbers, then the parameter, its gradient and its state."""
-        tensors = -2 - len(self._state_names)
-        self._queues[optimizer_id].add(arguments[:tensors], arguments[tensors:])
+        self._queues[optimizer_id].add(arguments)
         return 0
 
 

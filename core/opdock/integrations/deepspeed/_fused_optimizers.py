@@ -68,7 +68,10 @@ class FusedLamb(NativeModule):
 
     def _queue_of(self, optimizer: object = None) -> Queue:
         """`lamb` is not told its optimizer, so each thread has one queue."""
-        return vars(self._per_thread).setdefault("queue", Queue(_maths.lamb, self._run))  # type: ignore[no-any-return]
+        if not hasattr(self._per_thread, "queue"):
+            self._per_thread.queue = Queue(_maths.lamb, self._run, 6)
+        queue: Queue = self._per_thread.queue
+        return queue
 
     def lamb(
         self,
@@ -79,13 +82,13 @@ class FusedLamb(NativeModule):
         grad: Tensor,
         *numbers: Any,
     ) -> Tensor:
-        """Update one parameter, and return its trust ratio."""
+        """Update one parameter, and return a tensor for its trust ratio."""
         if copy.numel() not in (0, param.numel()):
             raise ValueError(
                 f"an output parameter must have 0 or {param.numel()} elements, not {copy.numel()}"
             )
         ratio = torch.empty(1, dtype=torch.float32, device=param.device)
-        self._queue_of().add(numbers, (ratio, copy, param, grad, exp_avg, exp_avg_sq))
+        self._queue_of().add((*numbers, ratio, copy, param, grad, exp_avg, exp_avg_sq))
         return ratio
 
     def _run(self, update: Update, ratios: list[Tensor], copies: list[Tensor], *rest: Any) -> None:

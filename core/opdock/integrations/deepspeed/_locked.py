@@ -9,7 +9,6 @@ from torch import Tensor
 
 from opdock import io
 
-_libc = ctypes.CDLL(None)
 #: By address. Each entry goes when its buffer is freed or dropped.
 _unlock: dict[int, "weakref.finalize[..., torch.UntypedStorage]"] = {}
 
@@ -19,14 +18,14 @@ def allocate(num_elem: int, example_tenosr: Tensor) -> Tensor:  # DeepSpeed's sp
     storage = tensor.untyped_storage()
     address, size = storage.data_ptr(), storage.nbytes()
     # Direct I/O works without the lock, so a low `ulimit -l` is no error.
-    _libc.mlock(ctypes.c_void_p(address), ctypes.c_size_t(size))
+    ctypes.CDLL(None).mlock(ctypes.c_void_p(address), ctypes.c_size_t(size))
     _unlock[address] = weakref.finalize(storage, _forget, address, size)
     return tensor
 
 
 def _forget(address: int, size: int) -> None:
     _unlock.pop(address, None)
-    _libc.munlock(ctypes.c_void_p(address), ctypes.c_size_t(size))
+    ctypes.CDLL(None).munlock(ctypes.c_void_p(address), ctypes.c_size_t(size))
 
 
 def free(tensor: Tensor) -> bool:

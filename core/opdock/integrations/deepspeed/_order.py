@@ -1,0 +1,31 @@
+"""A DeepSpeed handle's transfers take effect in order, while an engine's run side by side."""
+
+import concurrent.futures
+from collections import deque
+from typing import Any, NamedTuple
+
+
+class Access(NamedTuple):
+    """The bytes that one transfer touches."""
+
+    is_read: bool  # from the file, into memory
+    path: str
+    in_file: range
+    in_memory: range
+
+    def clashes_with(self, other: "Access") -> bool:
+        if (self.is_read or other.is_read) and _overlap(self.in_memory, other.in_memory):
+            return True
+        both_read = self.is_read and other.is_read
+        return not both_read and self.path == other.path and _overlap(self.in_file, other.in_file)
+
+
+def _overlap(first: range, second: range) -> bool:
+    return first.start < second.stop and second.start < first.stop
+
+
+class UnderWay(deque[tuple[Access, concurrent.futures.Future[Any]]]):
+    def wait_for_clashes(self, access: Access) -> None:
+        while self and self[0][1].done():
+            self.popleft()
+        concurrent.futures.wait(future for other, future in self if access.clashes_with(other))
