@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -108,6 +109,13 @@ def test_another_compiler_or_processor_rebuilds(tmp_path, monkeypatch):
     assert "sse2" in _arguments._processor(["-march=native"]) or os.uname().machine != "x86_64"
     monkeypatch.setattr(_arguments, "_processor", lambda flags: "another")
     assert (value(source, **native), compiles()) == (22, 2)
+
+
+def test_loads_that_start_together_cause_one_compile(tmp_path, compiles):
+    source = returning(tmp_path / "together.cpp", 9, "#include <map>")
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(value, [source] * 3)) == [9, 9, 9]
+    assert compiles() == 1
 
 
 def test_damage_to_the_cache_costs_only_time(tmp_path, cache, compiles):
