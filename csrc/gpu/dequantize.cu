@@ -29,7 +29,9 @@ struct Groups {
   i64 first;
   u32 left_in_first, size;
 
-  OPDOCK_INLINE i64 of(u32 i) const { return first + (i < left_in_first ? 0 : 1 + (i - left_in_first) / size); }
+  OPDOCK_INLINE i64 of(u32 i) const {
+    return first + (i < left_in_first ? 0 : 1 + (i - left_in_first) / size);
+  }
 };
 
 // Each N elements lie in one group.
