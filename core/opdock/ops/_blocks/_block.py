@@ -1,0 +1,145 @@
+"""A differentiable op: its references, its registered forms and its eager path.
+
+The eager path skips torch's dispatcher, which would cost more than a small kernel does.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from opdock.ops import _library
+from opdock.ops._blocks._routes import Route, can_be_addressed, route
+from opdock.ops._op import Kernel, is_traced
+
+KernelFor = Callable[[torch.device], Kernel]
+Tensors = Sequence[Tensor | None]
+Gradients = tuple[Tensor | None, ...]
+
+_registry = torch.library.Library("opdock", "FRAGMENT")
+
+
+class Block:
+    """In both schemas the tensors come first. Every result is new and contiguous."""
+
+    name: ClassVar[str]
+    schema: ClassVar[str]
+    backward_schema: ClassVar[str]
+    #: Each raises on arguments that are wrong.
+    check: Callable[..., None]
+    check_backward: Callable[..., None]
+    #: Plain, differentiable torch.
+    reference: Callable[..., Any]
+    reference_backward: Callable[..., list[Tensor]]
+    #: On the CPU, torch finishes fewer elements than this before Python can launch a kernel.
+    small = 0
+
+    def in_torch(self, *arguments: Any) -> Any:
+        """The quickest way to do a small call."""
+        return self.reference(*arguments)
+
+    def save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        raise NotImplementedError
+
+    def gradients(self, ctx: Any, grad: Any) -> Gradients:
+        """One for each argument. `grad` is a sequence if the op returns a list."""
+        raise NotImplementedError
+
+    def __init__(self) -> None:
+        self.kernel_for = _library.dispatcher(self.name)
+        self._returns_list = self.schema.endswith("[]")
+        self._op = self._register(self.name, self.schema, self._run_registered, self.reference)
+        self._backward_op = self._register(
+            f"{self.name}_backward",
+            self.backward_schema,
+            self._run_registered_backward,
+            self.reference_backward,
+        )
+        torch.library.register_autograd(
+            self._op, self.gradients, setup_context=self.save, lib=_registry
+        )
+        self._function: Any = type(self.name, (_Function,), {})
+
+    def run(self, kernel_for: KernelFor, tensors: Tensors, *options: Any) -> Any:
+        self.check(*tensors, *options)
+        x: Any = tensors[0]
+        if self.small and x.is_cpu and not is_traced() and x.numel() < self.small:
+            return self.in_torch(*tensors, *options)
+        way = route(tensors)
+        if way is Route.REGISTERED:
+            return self._op(*tensors, *options)
+        if way is Route.REFERENCE:
+            return self.reference(*tensors, *options)
+        kernel = kernel_for(x.device)
+        if torch.is_grad_enabled():
+            for each in tensors:
+                if each is not None and each.requires_grad:
+                    return self._function.apply(*tensors, *options, self, kernel)
+        return kernel(*tensors, *options)
+
+    def backward(self, tensors: Tensors, *options: Any) -> list[Tensor]:
+        # Gradients are enabled here only for a second derivative, which the reference has.
+        way = Route.REFERENCE if torch.is_grad_enabled() else route(tensors)
+        if way is Route.REGISTERED:
+            return self._backward_op(*tensors, *options)  # type: ignore[no-any-return]
+        self.check_backward(*tensors, *options)  # a saved tensor's data can have been replaced
+        run = self._backward_kernel(tensors) if way is Route.KERNEL else self.reference_backward
+        return run(*tensors, *options)
+
+    def _backward_kernel(self, tensors: Tensors) -> Callable[..., list[Tensor]]:
+        """A plugin's callable need not have one."""
+        return getattr(self.kernel_for(_device(tensors)), "backward", self.reference_backward)
+
+    def _run_registered(self, *arguments: Any) -> Any:
+        self.check(*arguments)
+        tensors = [each for each in arguments if isinstance(each, Tensor)]
+        run = self.kernel_for(_device(tensors)) if can_be_addressed(tensors) else self.reference
+        return run(*arguments)
+
+    def _run_registered_backward(self, *arguments: Any) -> list[Tensor]:
+        self.check_backward(*arguments)
+        tensors = [each for each in arguments if isinstance(each, Tensor)]
+        if can_be_addressed(tensors):
+            return self._backward_kernel(tensors)(*arguments)
+        return self.reference_backward(*arguments)
+
+    @staticmethod
+    def _register(name: str, schema: str, run: Kernel, fake: Kernel) -> Any:
+        _registry.define(name + schema)
+        _registry.impl(name, run, "CompositeExplicitAutograd")
+        _registry.impl(name, fake, "Meta")
+        return getattr(torch.ops.opdock, name).default
+
+
+class _Function(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        *inputs, block, kernel = arguments
+        output = kernel(*inputs)
+        ctx.block = block
+        block.save(ctx, inputs, output)
+        return tuple(output) if block._returns_list else output
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Gradients:
+        block = ctx.block
+        return *block.gradients(ctx, grads if block._returns_list else grads[0]), None, None
+
+
+def _device(tensors: Tensors) -> torch.device:
+    assert tensors[0] is not None
+    return tensors[0].device
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """References compute in fp32, as kernels do, or else in fp64."""
+    return tensor if tensor.dtype == torch.float64 else tensor.float()
+
+
+def result(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return (tensor if tensor.dtype == dtype else tensor.to(dtype)).contiguous()
+
+
+def column_total(tensor: Tensor) -> Tensor:
+    return tensor.unsqueeze(0).sum(tuple(range(tensor.dim())))

@@ -1,0 +1,112 @@
+// Reads and writes one pack of a row. csrc/gpu/at.h offers the same.
+#pragma once
+
+#include "lanes.h"
+// After the vector layer, which they build on.
+#include <opdock/blocks/layout.h>
+#include <opdock/blocks/pack.h>
+
+namespace opdock::blocks {
+
+OPDOCK_INLINE Pack load_as(const char* data, i64 column, DType dtype) {
+  Pack pack;
+  OPDOCK_UNROLL for (int k = 0; k < kVectors; ++k) pack.vectors[k] = load(data, column + k * kLanes, dtype);
+  return pack;
+}
+
+OPDOCK_INLINE void store_as(char* data, i64 column, DType dtype, const Pack& pack) {
+  OPDOCK_UNROLL for (int k = 0; k < kVectors; ++k) store(data, column + k * kLanes, dtype, pack.vectors[k]);
+}
+
+OPDOCK_INLINE void store_bf16(char* data, i64 column, const Pack& pack) {
+#if defined(OPDOCK_AVX2)
+  // Two vectors at once, as 16-bit lanes. Rounding could carry out of a NaN, so those go the slow way.
+  const Floats* v = pack.vectors;
+  const __m256 is_nan = _mm256_or_ps(_mm256_cmp_ps(v[0], v[1], _CMP_UNORD_Q), _mm256_cmp_ps(v[2], v[3], _CMP_UNORD_Q));
+  if (__builtin_expect(_mm256_movemask_ps(is_nan), 0)) return store_as(data, column, DType::bf16, pack);
+  OPDOCK_UNROLL for (int k = 0; k < kVectors; k += 2) {
+    const __m256i a = __m256i(round_to_bf16_bits(Words(v[k])) >> 16), b = __m256i(round_to_bf16_bits(Words(v[k + 1])) >> 16);
+    const __m256i both = _mm256_permute4x64_epi64(_mm256_packus_epi32(a, b), 0xd8);
+    __builtin_memcpy(data + (column + k * kLanes) * 2, &both, sizeof both);
+  }
+#else
+  store_as(data, column, DType::bf16, pack);
+#endif
+}
+
+OPDOCK_INLINE Pack load_whole(Line line, i64 column) {
+  if (line.dtype == DType::f32) return load_as(line.data, column, DType::f32);
+  if (line.dtype == DType::bf16) return load_as(line.data, column, DType::bf16);
+  return load_as(line.data, column, DType::f16);
+}
+
+OPDOCK_INLINE void store_whole(Line line, i64 column, const Pack& pack) {
+  if (line.streams && (u64(line.data) + column * 4) % 64 == 0) {
+    OPDOCK_UNROLL for (int k = 0; k < kVectors; ++k) stream(line.data + (column + k * kLanes) * 4, pack.vectors[k]);
+  } else if (line.dtype == DType::f32) store_as(line.data, column, DType::f32, pack);
+  else if (line.dtype == DType::bf16) store_bf16(line.data, column, pack);
+  else store_as(line.data, column, DType::f16, pack);
+}
+
+// Only a vector that is cut short goes through a buffer, since reading that back stalls.
+__attribute__((noinline)) inline Pack load_short(Line line, i64 column, int count) {
+  Pack pack = filled(0);
+  const int size = size_of(line.dtype), whole = count / kLanes, rest = count % kLanes;
+  for (int k = 0; k < whole; ++k) pack.vectors[k] = load(line.data, column + k * kLanes, line.dtype);
+  if (!rest) return pack;
+  char padded[sizeof(Floats)] = {};
+  __builtin_memcpy(padded, line.data + (column + count - rest) * size, u64(rest) * size);
+  pack.vectors[whole] = load(padded, 0, line.dtype);
+  return pack;
+}
+
+__attribute__((noinline)) inline void store_short(Line line, i64 column, int count, const Pack& pack) {
+  char padded[sizeof(Pack)];
+  const int size = size_of(line.dtype);
+  store_whole({padded, line.dtype}, 0, pack);
+  __builtin_memcpy(line.data + column * size, padded, u64(count) * size);
+}
+
+// The `count` elements from `column` on. The rest of a pack reads as 0, and is never written.
+struct At {
+  i64 column;
+  int count;
+
+  OPDOCK_INLINE Pack load(Line line) const {
+    return count == kPack ? load_whole(line, column) : load_short(line, column, count);
+  }
+
+  OPDOCK_INLINE void store(Line line, const Pack& pack) const {
+    if (count == kPack) store_whole(line, column, pack);
+    else store_short(line, column, count, Pack(pack));
+  }
+
+  // `other` in place of whatever lies past the row's end, or from column `end` on.
+  OPDOCK_INLINE Pack keep(Pack pack, float other, i64 end = ~0ull >> 1) const {
+    const int kept = end - column < count ? int(end - column) : count;
+    if (kept == kPack) return pack;
+    OPDOCK_UNROLL for (int k = 0; k < kVectors; ++k)
+      pack.vectors[k] = lane_indices() + u32(k * kLanes) < u32(kept) ? pack.vectors[k] : splat(other);
+    return pack;
+  }
+
+  // `other` wherever a bool is true.
+  OPDOCK_INLINE Pack unless(Line flags, Pack pack, float other) const {
+    char padded[kPack] = {};
+    const char* bytes = flags.data + column;
+    if (count != kPack) bytes = static_cast<char*>(__builtin_memcpy(padded, bytes, count));
+    OPDOCK_UNROLL for (int k = 0; k < kVectors; ++k)
+      pack.vectors[k] = load_bytes(bytes + k * kLanes) == 0 ? pack.vectors[k] : splat(other);
+    return pack;
+  }
+
+  // Keeps memory busy during a pass over a row that is already in the cache. It never faults.
+  OPDOCK_INLINE void prefetch(const Matrix& matrix, i64 row) const {
+    if (!matrix) return;
+    const u64 address = u64(matrix.data) + row * matrix.bytes_apart + column * size_of(DType(matrix.dtype));
+    __builtin_prefetch(reinterpret_cast<const char*>(address));
+    if (sizeof(Pack) > 64) __builtin_prefetch(reinterpret_cast<const char*>(address + 64));
+  }
+};
+
+}  // namespace opdock::blocks
