@@ -1,3 +1,4 @@
+import hashlib
 import json
 import os
 import re
@@ -102,6 +103,18 @@ def test_a_bundle_that_cannot_serve_says_why_and_is_passed_over(site, bundle, ca
     DAMAGE[cause](bundle)
     done = site.run(LOOK, OPDOCK_PREBUILT_PATH=bundle)
     assert (done.stdout, cause in done.stderr) == ("None\n", True)
+
+
+def test_a_kernel_that_fits_and_does_not_load_gives_way_to_a_build(site, bundle):
+    junk = b"whole, and not a library"
+    name = f"{hashlib.sha256(junk).hexdigest()}.so"
+    (bundle / name).write_bytes(junk)
+    edit_items(file=name)(bundle)
+    done = site.run(
+        "import opdock; print(opdock.ops.load('grad_norm').origin)", OPDOCK_PREBUILT_PATH=bundle
+    )
+    assert done.stdout == "built\n"
+    assert "the prebuilt grad_norm is passed over" in done.stderr
 
 
 def test_a_bundle_never_outgrows_what_can_be_read(bundle, monkeypatch):

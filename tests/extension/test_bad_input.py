@@ -97,6 +97,14 @@ def test_a_compiler_with_a_newer_libstdcxx_than_the_process_has_both_named(tmp_p
     options = ["-Wl,-soname,libstdc++.so.6", f"-Wl,--version-script={versions}"]
     subprocess.run(["gcc", "-shared", "-fPIC", text, *options, "-o", newer], check=True)
     monkeypatch.setenv("CXX", f"g++ -B{newer.parent}")
-    error = refusal(returning(tmp_path / "a.cpp", "novelty", "extern long novelty;"))
+    source = returning(tmp_path / "a.cpp", "novelty", "extern long novelty;")
+    error = refusal(source)
+    op = opdock.Op(
+        "tests::novel(Tensor x) -> Tensor",
+        reference=abs,
+        native=abs,
+        sources={"cpu": opdock.Sources(files=[source], flags=["-fvisibility=default"])},
+    )
     for fact in ("GLIBCXX_3.4.99", str(newer), gpu.mapped_library("libstdc++")):
         assert fact in error.found
+        assert fact in opdock.ops.load(op.name).reason

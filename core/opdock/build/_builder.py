@@ -49,15 +49,18 @@ class Request:
         self._device = target if isinstance(target, Device) else None
         self.target = target.arch if isinstance(target, Device) else target
         self._sources = _inputs.with_core_headers(sources)
-        self.content = _inputs.source_digest(self._sources)
+        self._content = _inputs.source_digest(self._sources)
+        # What a bundle must have been built from. A user's op is launched the same way by every
+        # opdock, so a change to our headers does not outdate its bundles.
+        self.fingerprint = _inputs.source_digest(sources) if "::" in op else self._content
         self._title = f"{op} for {backend.name} ({self.target})"
 
     def look_up(self) -> Artifact | None:
         """What `obtain` would find without building. The plugin stays out of this process."""
         return self._prebuilt() or _cached(self._plan(isolated=True))
 
-    def obtain(self) -> Artifact:
-        if artifact := self._prebuilt():
+    def obtain(self, use_bundles: bool = True) -> Artifact:
+        if use_bundles and (artifact := self._prebuilt()):
             return artifact
         jobs = self._plan(isolated=False)
         return _cached(jobs) or self._build(jobs)
@@ -68,7 +71,7 @@ class Request:
             return None
         from opdock.build import _bundle
 
-        if found := _bundle.find(self.backend.name, self.op, self.content, self._device):
+        if found := _bundle.find(self.backend.name, self.op, self.fingerprint, self._device):
             return Artifact(found[0], "prebuilt", found[1].toolchain, found[1].needs_runtime)
         return None
 
@@ -82,9 +85,9 @@ class Request:
         )
         jobs = []
         for recipe in self._usable(answer):
-            key = _inputs.build_key(self.content, self._sources, self.target, recipe)
+            key = _inputs.build_key(self._content, self._sources, self.target, recipe)
             entry = folder and folder / key
-            jobs.append(Job(self._title, recipe, self._sources, self.content, cache, entry))
+            jobs.append(Job(self._title, recipe, self._sources, self._content, cache, entry))
         return jobs
 
     def _usable(self, recipes: Sequence[Recipe] | Unavailable | None) -> list[Recipe]:

@@ -60,7 +60,7 @@ def build_all(requests: Sequence[Request]) -> Iterator[tuple[Request, Artifact]]
 
 def write_bundle(folder: Path, built: Sequence[tuple[Request, Artifact]]) -> None:
     def item(request: Request, artifact: Artifact) -> _bundle.Item:
-        what = request.op, request.backend.name, request.target, request.content
+        what = request.op, request.backend.name, request.target, request.fingerprint
         needs = artifact.needs_runtime or _glibc_needed(artifact.path)
         return _bundle.Item(*what, artifact.toolchain, needs, artifact.path.name)
 

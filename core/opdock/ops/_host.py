@@ -4,7 +4,7 @@ import ctypes
 import functools
 import os
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +19,17 @@ _RELEASE_GIL_FROM = 1 << 18
 
 
 class HostLibrary:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, compiler: Sequence[str] = ()) -> None:
         self._path = path
         try:
             self._holding_gil = ctypes.PyDLL(os.fspath(path))
             self._releasing_gil = ctypes.CDLL(os.fspath(path))
         except OSError as error:
-            raise BuildError(
-                "a built kernel cannot be loaded.",
+            from opdock.ops._cxx_library import older_cxx_library
+
+            summary = "a built kernel cannot be loaded."
+            raise older_cxx_library(summary, str(error), compiler) or BuildError(
+                summary,
                 found=str(error),
                 fix="check that CXX builds for this machine, and that OPDOCK_CACHE_DIR is on a "
                 "file system that is not mounted noexec",

@@ -1,7 +1,7 @@
 """Finds an op's kernel: the plugin's callable, a cached or new build, or else the reference."""
 
+import shlex
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -126,23 +126,36 @@ def _native(op: Declaration, backend: registry.Backend, device: Device) -> tuple
     if sources is None:
         return registry.ask(backend.name, "opdock_kernels", isolated=False)[op.name], "plugin"
     request = build.Request(backend, op.name, sources, device)
+    use_bundles = True
     while True:
-        artifact = request.obtain()
+        artifact = request.obtain(use_bundles)
         try:
-            return op.bind(_open(op.name, backend, device, artifact.path)), artifact.origin
-        except (BuildError, FileNotFoundError):
-            if artifact.path.exists():  # else the cache was pruned just now
+            return op.bind(_open(op.name, backend, device, artifact)), artifact.origin
+        except (BuildError, FileNotFoundError) as error:
+            if artifact.origin == "prebuilt":
+                warn_once(f"the prebuilt {op.name} is passed over: {error}")
+                use_bundles = False
+            elif artifact.path.exists():  # else the cache was pruned just now
                 raise
 
 
-def _open(name: str, backend: registry.Backend, device: Device, path: Path) -> object:
+def _open(name: str, backend: registry.Backend, device: Device, artifact: build.Artifact) -> object:
+    path = artifact.path
     driver = registry.ask(backend.name, "opdock_gpu_driver", isolated=False)
     if driver is None:
-        return HostLibrary(path)
+        return HostLibrary(path, _compiler_of(artifact))
     from opdock.gpu import Module
     from opdock.ops._device import DeviceLibrary
 
     return DeviceLibrary(Module(name, driver, path), device)
+
+
+def _compiler_of(artifact: build.Artifact) -> list[str]:
+    """For an error's sake. What a bundle's manifest says is text, and is never run."""
+    try:
+        return [] if artifact.origin == "prebuilt" else shlex.split(artifact.toolchain)
+    except ValueError:
+        return []
 
 
 def _no_plugin(device_type: str) -> OpdockError:

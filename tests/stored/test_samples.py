@@ -1,0 +1,59 @@
+"""What earlier releases wrote still opens. Add samples here, and never change one.
+
+Quantized tensors have theirs in tests/quantize/samples.
+"""
+
+import json
+import platform
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import opdock
+from opdock.build import _inputs
+
+HERE = Path(__file__).parent
+
+
+@pytest.mark.parametrize("kind", ["Adam", "AdamW", "Adagrad", "Lion", "Lamb"])
+def test_optimizer_state_resumes(kind):
+    sample = torch.load(HERE / "optimizers-0.1.pt", weights_only=True)[kind]
+    optimizer = getattr(opdock.optim, kind)(sample["params"])
+    optimizer.load_state_dict(sample["state_dict"])
+    for param, grad in zip(sample["params"], sample["grads"], strict=True):
+        param.grad = grad
+    optimizer.step()
+    torch.testing.assert_close(sample["params"], sample["next"], rtol=1e-6, atol=0)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the sample is for x86-64")
+def test_a_packages_bundle_still_runs_after_opdocks_headers_change(monkeypatch, tmp_path):
+    headers = shutil.copytree(_inputs.INCLUDE_DIR, tmp_path / "include")
+    (headers / "opdock/types.h").write_text("#error a later release")
+    monkeypatch.setattr(_inputs, "INCLUDE_DIR", str(headers))
+    monkeypatch.setenv("OPDOCK_PREBUILT_PATH", str(HERE / "bundle"))
+    op = opdock.Op(
+        "stored::ramp(Tensor(a!) out) -> ()",
+        reference=lambda out: pytest.fail("the reference ran"),
+        native=lambda launch, out: launch("ramp", out, 0.5, 3, size=len(out)),
+        sources={"cpu": opdock.Sources(files=[HERE / "kernel.cpp"])},
+    )
+    out = torch.empty(100_000)
+    op(out)
+    assert opdock.ops.load(op.name).origin == "prebuilt"
+    assert torch.equal(out, torch.arange(100_000) / 2 + 3)
+
+
+def fields(value, path=""):
+    if isinstance(value, dict):
+        return {each for key, item in value.items() for each in fields(item, f"{path}.{key}")}
+    if isinstance(value, list):
+        return {each for item in value for each in fields(item, f"{path}[]")}
+    return set() if value is None else {f"{path}: {type(value).__name__}"}
+
+
+def test_the_report_keeps_its_fields(site):
+    report = json.loads(site.opdock("report", "--json").stdout)
+    assert fields(json.loads((HERE / "report-1.json").read_text())) <= fields(report)
