@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from opdock._text import printable
+from opdock.cli._secrets import redacted
 from opdock.cli._survey import survey
 from opdock.cli._table import size, table
 
@@ -18,14 +19,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    logging.getLogger("opdock").addFilter(_is_news)
-    report = survey()
+    logging.getLogger("opdock").addFilter(_pass_news)
+    report = redacted(survey())
     print(json.dumps(report, indent=2) if arguments.json else "\n".join(_lines(report)))
     return 0
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    return "backend is broken" not in record.getMessage()  # the report itself says that
+def _pass_news(record: logging.LogRecord) -> bool:
+    record.msg, record.args = redacted(record.getMessage()), ()
+    return "backend is broken" not in record.msg  # the report itself says that
 
 
 def _lines(report: dict[str, Any]) -> Iterator[str]:

@@ -68,6 +68,8 @@ class Slot:
         if isinstance(result, Unavailable):
             fix = result.fix or "choose another backend"
             return self._keep(state="unavailable", reason=result.reason, fix=fix, output=output)
+        if len(survey["capabilities"]) != len(result.devices):
+            raise Fault("its probe did not give capabilities for each device")
         silent = Capability(support="absent", reason=f"the {self.name} plugin does not claim it")
         kernels = conform_result("opdock_kernels", survey["kernels"]) or {}
         return self._keep(
