@@ -5,6 +5,7 @@ import torch
 
 import opdock
 from opdock import registry
+from opdock.cli import main
 from opdock.testing._cases import serving
 
 
@@ -37,6 +38,12 @@ def test_ops_reach_a_second_backend_only_through_it_or_while_routed():
             assert serving(accelerator, "grad_norm", torch.device("cpu")).origin == "plugin"
             assert opdock.ops.grad_norm(grads) == 7
         assert opdock.ops.grad_norm(grads) == 4
+
+
+def test_bench_checks_the_backend_that_is_named(capsys):
+    with opdock.register_backend("vendor", Vendor("cpu")):
+        assert main(["bench", "grad_norm", "--backend", "vendor"]) == 1
+    assert "grad_norm gives wrong results" in capsys.readouterr().err
 
 
 def test_an_op_loaded_from_a_second_gpu_backend_keeps_its_kernel_on_every_card():

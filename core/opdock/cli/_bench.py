@@ -1,6 +1,7 @@
 """`opdock bench`: check each op, then time it beside torch and beside a plain copy."""
 
 import argparse
+import contextlib
 import gc
 import json
 import os
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 
 import opdock
+from opdock import registry
 from opdock._text import listing
 from opdock.build._progress import Progress
 from opdock.cli._chart import Bar, chart
@@ -71,10 +73,12 @@ def run(arguments: argparse.Namespace) -> int:
 
     show = None if arguments.json else _start_table(facts, names, titles)
     results = []
-    for result in _results(accelerator, names, elements, arguments.rounds, len(titles)):
-        results.append(result)
-        if show:
-            show(result)
+    serves_ops = registry.backend_for(accelerator.device_type) is accelerator.backend
+    with contextlib.nullcontext() if serves_ops else registry.routed(accelerator.backend):
+        for result in _results(accelerator, names, elements, arguments.rounds, len(titles)):
+            results.append(result)
+            if show:
+                show(result)
     if arguments.json:
         print(json.dumps({"backend": accelerator.name, **setting, "results": results}, indent=2))
     else:
