@@ -5,19 +5,25 @@ PROJECTS := pyproject.toml hatch_build.py $(addsuffix /pyproject.toml,$(PLUGINS)
 PYTEST := -m pytest -n 2 --dist loadfile
 CPU_TORCH := torch==2.13.0
 
-.PHONY: run test test-cpu-torch test-gpu hiprtc lint bench dist
+.PHONY: run test test-cpu-torch test-gpu soak hiprtc hip-clang lint bench dist
 
 # Install, report, then build, check and time the ops.
 run: .venv/.opdock
 	.venv/bin/opdock report
 	.venv/bin/opdock bench
 
-test: .venv/.dev $(if $(shell command -v micromamba),hiprtc)
+test: .venv/.dev $(if $(shell command -v micromamba),hiprtc hip-clang)
 	.venv/bin/python $(PYTEST)
 
-# The parts that touch torch, on an older release.
+# The parts that touch torch, on an older release, and those that need DeepSpeed.
 test-cpu-torch: .venv-cpu/.opdock
-	.venv-cpu/bin/python $(PYTEST) -m "not slow" tests/accelerator tests/host tests/ops tests/optim
+	.venv-cpu/bin/python $(PYTEST) -m "not slow" tests/accelerator tests/ops tests/optim tests/stored
+	.venv-cpu/bin/python $(PYTEST) tests/deepspeed_lane
+
+soak: .venv/.dev
+	.venv/bin/python tests/soak/kills.py
+	unshare --map-root-user --mount .venv/bin/python tests/soak/everything.py
+	FUZZ_EXAMPLES=20000 .venv/bin/python $(PYTEST) tests/test_parsers.py
 
 # On real hardware, with the torch and pytest that $(PYTHON) has. It installs nothing.
 test-gpu: export PYTHONPATH = $(shell $(PYTHON) tests/support/from_checkout.py)
@@ -36,17 +42,27 @@ hiprtc: .tools/hip/.ready
 		hip-runtime-amd=6.3.3 llvm-tools=22
 	touch $@
 
+# A clang that can build HIP host code, for extensions. hiprtc does not work in this prefix.
+hip-clang: .tools/hip-clang/.ready
+.tools/hip-clang/.ready:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/hip-clang --channel conda-forge \
+		hip-runtime-amd=6.1.0 rocm-device-libs=6.4.3 clangxx=19 clang-tools=19 lld=19
+	touch $@
+
 lint: .venv/.dev
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
+	.venv/bin/lint-imports --no-logo
 	.venv/bin/mypy
 
 # Installed as users get it, with bytecode, so that start-up times are theirs.
 bench: .venv-cpu/.opdock .venv/.opdock hiprtc
-	.venv-cpu/bin/pip install --no-build-isolation -r requirements/bench.txt
 	.venv-cpu/bin/python -m compileall -q core plugins
 	CUDA_HOME=$$(echo $(CURDIR)/.venv/lib/*/site-packages/nvidia/cu[0-9]*) ROCM_PATH=$(CURDIR)/.tools/hip \
 		.venv-cpu/bin/python benchmarks/adam.py
+	for name in optimizers blocks quantize flatten extensions deepspeed_start; do \
+		.venv-cpu/bin/python benchmarks/$$name.py || exit; \
+	done
 
 dist: .venv/.dev
 	rm -rf dist
@@ -59,11 +75,12 @@ dist: .venv/.dev
 	.venv/bin/pip install $(EDITABLE) numpy
 	touch $@
 
-.venv/.dev: .venv/.opdock $(filter-out %/bench.txt,$(wildcard requirements/*.txt))
+.venv/.dev: .venv/.opdock $(filter-out %/deepspeed.txt,$(wildcard requirements/*.txt))
 	.venv/bin/pip install -r requirements/dev.txt
 	touch $@
 
-.venv-cpu/.opdock: $(PROJECTS)
+.venv-cpu/.opdock: $(PROJECTS) requirements/deepspeed.txt
 	$(PYTHON) -m venv .venv-cpu
 	.venv-cpu/bin/pip install $(CPU_TORCH) $(EDITABLE) numpy pytest pytest-xdist wheel
+	.venv-cpu/bin/pip install --no-build-isolation -r requirements/deepspeed.txt
 	touch $@

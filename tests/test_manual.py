@@ -14,7 +14,10 @@ from support.programs import ROOT
 PAGES = [
     "docs/accelerator.md",
     "docs/building.md",
+    "docs/distributed.md",
     "docs/gpu.md",
+    "docs/optimizers.md",
+    "README.md",
     "docs/writing-an-op.md",
 ]
 
@@ -22,6 +25,7 @@ PAGES = [
 @pytest.mark.parametrize("page", PAGES)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     text = (ROOT / page).read_text()
     examples = []
     for block in re.finditer(r"^```(\w*)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):

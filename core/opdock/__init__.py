@@ -12,7 +12,7 @@ from opdock import _process  # noqa: F401  (notes which process imported opdock,
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from opdock import flops, gpu, host, io, ops, optim, remote
+    from opdock import distributed, flops, gpu, host, integrations, io, ops, optim, remote, testing
     from opdock.accelerator import Accelerator, get_accelerator, set_accelerator, use_accelerator
     from opdock.errors import BackendUnavailableError, BuildError, OpdockError
     from opdock.extension._libraries import find_library
@@ -53,12 +53,14 @@ __all__ = [
     "Toolchain",
     "Unavailable",
     "backends",
+    "distributed",
     "find_library",
     "flops",
     "get_accelerator",
     "gpu",
     "hookimpl",
     "host",
+    "integrations",
     "io",
     "load_extension",
     "ops",
@@ -66,10 +68,14 @@ __all__ = [
     "register_backend",
     "remote",
     "set_accelerator",
+    "testing",
     "use_accelerator",
 ]
 
-_SUBMODULES = ("flops", "gpu", "host", "io", "ops", "optim", "remote")
+_SUBMODULES = (
+    *("distributed", "flops", "gpu", "host", "integrations", "io"),
+    *("ops", "optim", "remote", "testing"),
+)
 # Lightest first, so that a plugin which needs only the contract imports nothing else.
 _HOMES = ("errors", "hookspecs", "registry", "accelerator")
 _HEAVY = {
