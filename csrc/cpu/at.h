@@ -10,22 +10,27 @@ namespace opdock::blocks {
 
 OPDOCK_INLINE Pack load_as(const char* data, i64 column, DType dtype) {
   Pack pack;
-  OPDOCK_UNROLL for (int k = 0; k < kVectors; ++k) pack.vectors[k] = load(data, column + k * kLanes, dtype);
+  OPDOCK_UNROLL for (int k = 0; k < kVectors; ++k)
+    pack.vectors[k] = load(data, column + k * kLanes, dtype);
   return pack;
 }
 
 OPDOCK_INLINE void store_as(char* data, i64 column, DType dtype, const Pack& pack) {
-  OPDOCK_UNROLL for (int k = 0; k < kVectors; ++k) store(data, column + k * kLanes, dtype, pack.vectors[k]);
+  OPDOCK_UNROLL for (int k = 0; k < kVectors; ++k)
+    store(data, column + k * kLanes, dtype, pack.vectors[k]);
 }
 
 OPDOCK_INLINE void store_bf16(char* data, i64 column, const Pack& pack) {
 #if defined(OPDOCK_AVX2)
-  // Two vectors at once, as 16-bit lanes. Rounding could carry out of a NaN, so those go the slow way.
+  // Two vectors to a store. Rounding could carry out of a NaN, so those go the slow way.
   const Floats* v = pack.vectors;
-  const __m256 is_nan = _mm256_or_ps(_mm256_cmp_ps(v[0], v[1], _CMP_UNORD_Q), _mm256_cmp_ps(v[2], v[3], _CMP_UNORD_Q));
-  if (__builtin_expect(_mm256_movemask_ps(is_nan), 0)) return store_as(data, column, DType::bf16, pack);
+  const __m256 is_nan = _mm256_or_ps(_mm256_cmp_ps(v[0], v[1], _CMP_UNORD_Q),
+                                     _mm256_cmp_ps(v[2], v[3], _CMP_UNORD_Q));
+  if (__builtin_expect(_mm256_movemask_ps(is_nan), 0))
+    return store_as(data, column, DType::bf16, pack);
   OPDOCK_UNROLL for (int k = 0; k < kVectors; k += 2) {
-    const __m256i a = __m256i(round_to_bf16_bits(Words(v[k])) >> 16), b = __m256i(round_to_bf16_bits(Words(v[k + 1])) >> 16);
+    const __m256i a = __m256i(round_to_bf16_bits(Words(v[k])) >> 16);
+    const __m256i b = __m256i(round_to_bf16_bits(Words(v[k + 1])) >> 16);
     const __m256i both = _mm256_permute4x64_epi64(_mm256_packus_epi32(a, b), 0xd8);
     __builtin_memcpy(data + (column + k * kLanes) * 2, &both, sizeof both);
   }
@@ -41,9 +46,10 @@ OPDOCK_INLINE Pack load_whole(Line line, i64 column) {
 }
 
 OPDOCK_INLINE void store_whole(Line line, i64 column, const Pack& pack) {
-  if (line.streams && (u64(line.data) + column * 4) % 64 == 0) {
-    OPDOCK_UNROLL for (int k = 0; k < kVectors; ++k) stream(line.data + (column + k * kLanes) * 4, pack.vectors[k]);
-  } else if (line.dtype == DType::f32) store_as(line.data, column, DType::f32, pack);
+  if (line.streams && (u64(line.data) + column * 4) % 64 == 0)
+    OPDOCK_UNROLL for (int k = 0; k < kVectors; ++k)
+      stream(line.data + (column + k * kLanes) * 4, pack.vectors[k]);
+  else if (line.dtype == DType::f32) store_as(line.data, column, DType::f32, pack);
   else if (line.dtype == DType::bf16) store_bf16(line.data, column, pack);
   else store_as(line.data, column, DType::f16, pack);
 }
@@ -52,7 +58,8 @@ OPDOCK_INLINE void store_whole(Line line, i64 column, const Pack& pack) {
 __attribute__((noinline)) inline Pack load_short(Line line, i64 column, int count) {
   Pack pack = filled(0);
   const int size = size_of(line.dtype), whole = count / kLanes, rest = count % kLanes;
-  for (int k = 0; k < whole; ++k) pack.vectors[k] = load(line.data, column + k * kLanes, line.dtype);
+  for (int k = 0; k < whole; ++k)
+    pack.vectors[k] = load(line.data, column + k * kLanes, line.dtype);
   if (!rest) return pack;
   char padded[sizeof(Floats)] = {};
   __builtin_memcpy(padded, line.data + (column + count - rest) * size, u64(rest) * size);
@@ -60,7 +67,8 @@ __attribute__((noinline)) inline Pack load_short(Line line, i64 column, int coun
   return pack;
 }
 
-__attribute__((noinline)) inline void store_short(Line line, i64 column, int count, const Pack& pack) {
+__attribute__((noinline)) inline void store_short(Line line, i64 column, int count,
+                                                  const Pack& pack) {
   char padded[sizeof(Pack)];
   const int size = size_of(line.dtype);
   store_whole({padded, line.dtype}, 0, pack);
@@ -78,7 +86,7 @@ struct At {
 
   OPDOCK_INLINE void store(Line line, const Pack& pack) const {
     if (count == kPack) store_whole(line, column, pack);
-    else store_short(line, column, count, Pack(pack));
+    else store_short(line, column, count, Pack(pack));  // a copy, so `pack` stays in registers
   }
 
   // `other` in place of whatever lies past the row's end, or from column `end` on.
@@ -86,7 +94,8 @@ struct At {
     const int kept = end - column < count ? int(end - column) : count;
     if (kept == kPack) return pack;
     OPDOCK_UNROLL for (int k = 0; k < kVectors; ++k)
-      pack.vectors[k] = lane_indices() + u32(k * kLanes) < u32(kept) ? pack.vectors[k] : splat(other);
+      pack.vectors[k] =
+          lane_indices() + u32(k * kLanes) < u32(kept) ? pack.vectors[k] : splat(other);
     return pack;
   }
 
@@ -103,7 +112,8 @@ struct At {
   // Keeps memory busy during a pass over a row that is already in the cache. It never faults.
   OPDOCK_INLINE void prefetch(const Matrix& matrix, i64 row) const {
     if (!matrix) return;
-    const u64 address = u64(matrix.data) + row * matrix.bytes_apart + column * size_of(DType(matrix.dtype));
+    const i64 offset = row * matrix.bytes_apart + column * size_of(DType(matrix.dtype));
+    const u64 address = u64(matrix.data) + offset;
     __builtin_prefetch(reinterpret_cast<const char*>(address));
     if (sizeof(Pack) > 64) __builtin_prefetch(reinterpret_cast<const char*>(address + 64));
   }

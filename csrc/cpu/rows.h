@@ -64,10 +64,11 @@ struct Row {
 
 inline void prepare(Matrix* result, const Grid& grid) {
   if (!result || !*result) return;
-  const i64 bytes = (grid.rows - 1) * result->bytes_apart + grid.width * size_of(DType(result->dtype));
+  const DType dtype = DType(result->dtype);
+  const i64 bytes = (grid.rows - 1) * result->bytes_apart + grid.width * size_of(dtype);
   prefer_huge_pages(result->data, bytes);
   // 16-bit results are bound by arithmetic, and gain nothing from bypassing the cache.
-  result->streams = DType(result->dtype) == DType::f32 && bytes >= 8 << 20;
+  result->streams = dtype == DType::f32 && bytes >= 8 << 20;
 }
 
 template <class Block>
@@ -78,7 +79,8 @@ void run(const Threads& threads, Block shared) {
   const i64 length = Block::kCut == Cut::never || grid.width < kSegment ? grid.width : kSegment;
   const i64 segments = (grid.width + length - 1) / length;
   const i64 grain = 1 + (kGrain - 1) / (length * grid.rows_in_part);
-  parallel_for(threads, grid.parts * segments, grain, [&](i64 item, i64 last) __attribute__((noinline)) {
+  const i64 items = grid.parts * segments;
+  parallel_for(threads, items, grain, [&](i64 item, i64 last) __attribute__((noinline)) {
     const Block block = shared;  // a copy that no store can change, so it may stay in registers
     for (i64 part = item / segments, segment = item % segments; item < last; ++item) {
       const i64 first = part * grid.rows_in_part, begin = segment * length;

@@ -81,7 +81,8 @@ struct At {
   // `other` in place of whatever lies past the row's end, or from column `end` on.
   OPDOCK_ACCESS Pack keep(Pack pack, float other, i64 end = ~0ull >> 1) const {
     const int kept = end - column < count ? int(end - column) : count;
-    OPDOCK_UNROLL for (int k = 0; k < kPack; ++k) pack.vectors[k] = k < kept ? pack.vectors[k] : other;
+    OPDOCK_UNROLL for (int k = 0; k < kPack; ++k)
+      pack.vectors[k] = k < kept ? pack.vectors[k] : other;
     return pack;
   }
 

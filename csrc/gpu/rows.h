@@ -17,6 +17,12 @@ struct Memo {
   OPDOCK_INLINE Pack& operator[](At) { return first; }
 };
 
+// Apart from the template that uses it, where g++ would ignore the emulator's placement.
+OPDOCK_INLINE float* warp_results() {
+  OPDOCK_SHARED float of_warp[kThreads / 32];
+  return of_warp;
+}
+
 struct Row {
   i64 index, part, begin, end;
   bool opens_part;
@@ -67,7 +73,7 @@ struct Row {
     for (int mask = 1; mask < team && mask < warp_size(); mask *= 2)
       x = join(x, bit_cast<float>(shuffle_xor(bit_cast<u32>(x), mask)));
     if (team <= warp_size()) return x;
-    OPDOCK_SHARED float of_warp[kThreads / 32];
+    float* of_warp = warp_results();
     const int first = (thread_index() & -team) / warp_size(), last = first + team / warp_size();
     if (thread_index() % warp_size() == 0) of_warp[thread_index() / warp_size()] = x;
     sync_block();
@@ -85,7 +91,8 @@ OPDOCK_INLINE void run(const Block& block) {
   grid.parts = per_thread(grid.parts), grid.rows_in_part = per_thread(grid.rows_in_part);
   const int bits = per_thread(int(grid.team_bits)), teams = kThreads >> bits;
   const i64 segments = Block::kCut == Cut::never ? 1 : (grid.width + kSegment - 1) / kSegment;
-  for (i64 lead = i64(block_index()) * teams; lead < grid.parts * segments; lead += i64(block_count()) * teams) {
+  const i64 stride = i64(block_count()) * teams;
+  for (i64 lead = i64(block_index()) * teams; lead < grid.parts * segments; lead += stride) {
     const i64 item = lead + (thread_index() >> bits);
     const i64 part = segments == 1 ? item : Nest::quotient(item, segments);
     const i64 begin = (item - part * segments) * kSegment;

@@ -45,8 +45,8 @@ def _over(
     if x.is_nested:  # TransformerEncoder makes these from a padding mask
         if residual is not None:
             raise TypeError("a nested input cannot have a residual; add it first")
-        torchs = torch.layer_norm if norm is ops.layer_norm else torch.rms_norm
-        return torchs(x, shape, *parameters, eps)  # type: ignore[operator]
+        torchs: Any = torch.layer_norm if norm is ops.layer_norm else torch.rms_norm
+        return torchs(x, shape, *parameters, eps)
     if x.shape[first:] != shape:
         raise ValueError(f"the input's shape must end in {shape}, but is {tuple(x.shape)}")
     if first == -1:

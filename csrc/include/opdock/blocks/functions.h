@@ -22,8 +22,8 @@ OPDOCK_INLINE Pack reciprocal(const Pack& x) {
 
 // `below` where x is less than the limit, and `otherwise` elsewhere, NaN included.
 OPDOCK_INLINE Pack choose(const Pack& x, float limit, const Pack& below, const Pack& otherwise) {
-  return map([](Floats z, Floats bar, Floats a, Floats b) { return z < bar ? a : b; }, x, limit, below,
-             otherwise);
+  const auto pick = [](Floats z, Floats bar, Floats a, Floats b) { return z < bar ? a : b; };
+  return map(pick, x, limit, below, otherwise);
 }
 
 // For x of at most 0, or NaN. The fit is good to 1e-7. Results below 2e-38 become 0.
@@ -31,10 +31,11 @@ OPDOCK_INLINE Pack exp_to_one(const Pack& x) {
   // Adding 1.5 * 2^23 rounds to a whole number, and adding 127 makes that an exponent field.
   constexpr float kShift = 12582912.0f + 127.0f;
   const Pack shifted = mad(x, 1.44269504f, kShift), power = shifted - kShift;
-  const Pack rest = mad(power, 2.12194440e-4f, mad(power, -0.693359375f, x));  // ln 2, in two pieces
-  const Pack two_to_power = map([](Floats z) { return bit_cast<Floats>(bit_cast<Words>(z) << 23); }, shifted);
-  const Pack near_one =
-      polynomial(rest, 1.0f, 0.999999707f, 0.499991495f, 0.166676362f, 0.0418979366f, 0.00829031584f);
+  const Pack rest = mad(power, 2.12194440e-4f, mad(power, -0.693359375f, x));  // ln 2, split
+  const Pack two_to_power =
+      map([](Floats z) { return bit_cast<Floats>(bit_cast<Words>(z) << 23); }, shifted);
+  const Pack near_one = polynomial(rest, 1.0f, 0.999999707f, 0.499991495f, 0.166676362f,
+                                   0.0418979366f, 0.00829031584f);
   return choose(x, -87.0f, filled(0), near_one * two_to_power);
 }
 

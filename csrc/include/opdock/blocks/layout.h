@@ -43,15 +43,19 @@ struct Results {
   Matrix *first, *second = nullptr;
 };
 
-// A row's indices in three dimensions, of which the last two have these sizes.
+// A row's indices in three dimensions.
 struct Place {
   i64 outer, middle, inner;
 };
 
+// The sizes of the last two of those dimensions.
 struct Nest {
   i64 middle, inner;
 
-  OPDOCK_INLINE static i64 quotient(i64 a, i64 b) { return (a | b) >> 32 ? a / b : u32(a) / u32(b); }
+  OPDOCK_INLINE static i64 quotient(i64 a, i64 b) {
+    return (a | b) >> 32 ? a / b : u32(a) / u32(b);  // the second is far cheaper
+  }
+
   OPDOCK_INLINE Place place_of(i64 row) const {
     const i64 above = quotient(row, per_thread(inner)), outer = quotient(above, per_thread(middle));
     return {outer, above - outer * per_thread(middle), row - above * per_thread(inner)};

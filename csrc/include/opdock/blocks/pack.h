@@ -23,7 +23,8 @@ OPDOCK_INLINE Floats vector_of(float x, int) { return splat(x); }
 template <class Function, class... Inputs>
 OPDOCK_INLINE Pack map(const Function& function, const Inputs&... inputs) {
   Pack result;
-  OPDOCK_UNROLL for (int k = 0; k < kVectors; ++k) result.vectors[k] = function(vector_of(inputs, k)...);
+  OPDOCK_UNROLL for (int k = 0; k < kVectors; ++k)
+    result.vectors[k] = function(vector_of(inputs, k)...);
   return result;
 }
 
