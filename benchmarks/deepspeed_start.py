@@ -3,13 +3,14 @@
 Name parts to run only those: start step. Without `install()`, DeepSpeed compiles for minutes.
 """
 
-import copy
 import os
 import socket
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -95,39 +96,47 @@ def step() -> None:
     import opdock.integrations
     from opdock.testing._timing import race
 
-    def optimizer(sizes: list[int]) -> Any:
+    modules = {"deepspeed": deepspeed.ops.op_builder.CPUAdamBuilder().load()}
+    opdock.integrations.deepspeed.install()
+    modules["opdock"] = deepspeed.ops.op_builder.CPUAdamBuilder().load()
+    assert opdock.ops.load("adam").native
+
+    def optimizer_for(sizes: list[int]) -> Any:
         torch.manual_seed(0)
         params = [torch.randn(size, requires_grad=True) for size in sizes]
         for param in params:
             param.grad = torch.randn_like(param)
         return deepspeed.ops.adam.DeepSpeedCPUAdam(params, weight_decay=0.01)
 
-    def engine() -> Any:
-        torch.manual_seed(0)
-        model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(8)))
-        return deepspeed.initialize(model=model, config=copy.deepcopy(_CONFIG))[0]
+    def run_on(name: str, optimizer: Any, work: Callable[[], object]) -> None:
+        if name == "deepspeed":  # it is given the real numbers again at every step
+            modules[name].create_adam(optimizer.opt_id, 0, 0, 0, 0, 0, True, False)
+        optimizer.ds_opt_adam = modules[name]
+        work()
 
-    def train(engine: Any) -> None:
+    def compare(title: str, optimizer: Any, work: Callable[[], object]) -> None:
+        """Both run on the same tensors, since their place in memory affects the times."""
+        timings = race({name: partial(run_on, name, optimizer, work) for name in modules}, 101)
+        seconds = {name: timings.seconds(name) for name in modules}
+        show(title, seconds, against(timings.ratio("deepspeed", "opdock"), 1))
+
+    checked = {name: optimizer_for([100_003]) for name in modules}
+    for name, optimizer in checked.items():
+        run_on(name, optimizer, optimizer.step)
+    torch.testing.assert_close(*(each.param_groups[0]["params"] for each in checked.values()))
+
+    for title, sizes in _TENSORS.items():
+        optimizer = optimizer_for(sizes)
+        compare(f"CPU Adam's step: {title}", optimizer, optimizer.step)
+
+    model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(8)))
+    engine = deepspeed.initialize(model=model, config=_CONFIG)[0]
+
+    def train() -> None:
         engine.backward(engine(torch.ones(1024)).square().mean())
         engine.step()
 
-    def compare(work: str, rivals: dict[str, Any], run: Any) -> None:
-        for rival in rivals.values():
-            run(rival)
-        inner = [getattr(rival, "basic_optimizer", rival) for rival in rivals.values()]
-        assert ["opdock" in repr(type(each.ds_opt_adam)) for each in inner] == [True, False]
-        torch.testing.assert_close(*(each.param_groups[0]["params"] for each in inner))
-        timings = race({name: lambda r=rival: run(r) for name, rival in rivals.items()}, 61)
-        seconds = {name: timings.seconds(name) for name in rivals}
-        show(work, seconds, against(timings.ratio("deepspeed", "opdock"), 1))
-
-    # What is made before `install` keeps DeepSpeed's kernel.
-    stock, stock_engine = {work: optimizer(sizes) for work, sizes in _TENSORS.items()}, engine()
-    opdock.integrations.deepspeed.install()
-    for work, sizes in _TENSORS.items():
-        rivals = {"opdock": optimizer(sizes), "deepspeed": stock.pop(work)}
-        compare(f"CPU Adam's step: {work}", rivals, lambda each: each.step())
-    compare("A whole ZeRO-2 step: 8 M", {"opdock": engine(), "deepspeed": stock_engine}, train)
+    compare("Forward, backward and step under ZeRO-2: 8 M", engine.basic_optimizer, train)
 
 
 if __name__ == "__main__":

@@ -68,6 +68,7 @@ def test_an_unpinned_buffer_may_change_as_soon_as_its_write_is_queued(handle, pa
 
 def test_transfers_take_effect_in_order(handle, path):
     first, second = (handle.new_cpu_locked_tensor(4 * SIZE, torch.empty(0)) for _ in range(2))
+    handle.sync_pwrite(first.zero_(), path)
     first.normal_()
     handle.async_pwrite(first, path)
     handle.async_pread(second, path)  # the same file
