@@ -21,7 +21,10 @@ def hf():
         import transformers
     except ImportError:
         lacking("transformers and accelerate")
-    return transformers
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # on a busy machine, tiny steps would mostly wait for each other
+    yield transformers
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture
