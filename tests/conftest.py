@@ -16,16 +16,21 @@ def pytest_collection_modifyitems(config, items):
             os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _private_environment(tmp_path_factory):
-    """Tests share one cold cache, and see none of the developer's own settings."""
+@pytest.fixture(scope="session")
+def shared_folder(tmp_path_factory):
+    """One for all of pytest's workers."""
     base = tmp_path_factory.getbasetemp()
-    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    return base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_environment(shared_folder):
+    """Tests share one cold cache, and see none of the developer's own settings."""
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
             if name.startswith("OPDOCK_") or name in ("CXX", "LOCAL_RANK", "MAX_JOBS", *TOOLKITS):
                 patch.delenv(name)
-        patch.setenv("OPDOCK_CACHE_DIR", str(shared / "cache"))
+        patch.setenv("OPDOCK_CACHE_DIR", str(shared_folder / "cache"))
         yield
 
 
@@ -43,7 +48,7 @@ def kernel_calls(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def stand_ins(tmp_path_factory):
+def stand_ins(shared_folder):
     from support.stand_ins import StandIns
 
-    return StandIns(tmp_path_factory.mktemp("stand_ins"))
+    return StandIns(shared_folder / "stand_ins")

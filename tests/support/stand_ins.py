@@ -1,10 +1,11 @@
 """Builds the stand-in drivers, and finds the real GPU compilers and headers that tests use."""
 
-import functools
-import os
+import hashlib
 import subprocess
 import sysconfig
 from pathlib import Path
+
+from filelock import FileLock
 
 from support.programs import ROOT
 from support.tools import lacking
@@ -43,24 +44,34 @@ def write_torch(folder, build, targets=()):
 
 
 class StandIns:
+    """Each source is compiled once, for both vendors and for all of pytest's workers."""
+
     def __init__(self, folder):
         self._folder = folder
-        self.library = functools.cache(self._build)
 
-    def _build(self, vendor, *flags, kernels=ROOT / "csrc/gpu"):
+    def library(self, vendor, *flags, kernels=ROOT / "csrc/gpu", ops=None):
         header = {
             "cuda": lambda: in_packages("nvidia/*/include/cuda.h").parent,
             "rocm": lambda: in_packages("triton/backends/amd/include"),
         }[vendor]()
-        library = self._folder / str(len(os.listdir(self._folder))) / LIBRARIES[vendor]
-        library.parent.mkdir()
-        command = ["g++", "-std=c++17", "-O1", "-shared", "-fPIC", "-ffp-contract=off", *flags]
+        command = ["g++", "-std=c++17", "-O1", "-fPIC", "-ffp-contract=off", *flags, "-c"]
         command += ['-DOPDOCK_DEVICE_HEADER="emulated_device.h"', "-D__HIP_PLATFORM_AMD__"]
-        command += [f"-I{each}" for each in (header, kernels, ROOT / "csrc/include", SOURCES)]
-        command += [SOURCES / f"{vendor}.cpp", SOURCES / "emulator.cpp"]
-        command += ["-x", "c++", *sorted(kernels.glob("*.cu")), SCAFFOLD, "-o", library, "-ldl"]
-        subprocess.run(command, check=True)
-        return library
+        command += [f"-I{ROOT}/csrc/include", f"-I{SOURCES}", "-x", "c++"]
+        sources = [each for each in sorted(kernels.glob("*.cu")) if not ops or each.stem in ops]
+        objects = [
+            self._made("unit.o", *command, source)
+            for source in (*sources, SCAFFOLD, SOURCES / "emulator.cpp")
+        ]
+        driver = self._made("unit.o", *command, f"-I{header}", SOURCES / f"{vendor}.cpp")
+        return self._made(LIBRARIES[vendor], "g++", "-shared", *flags, driver, *objects, "-ldl")
+
+    def _made(self, name, *command):
+        folder = self._folder / hashlib.sha256(repr(command).encode()).hexdigest()[:16]
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / "lock"):
+            if not (folder / name).exists():
+                subprocess.run([*command, "-o", folder / name], check=True)
+        return folder / name
 
     def install(self, folder, vendor, devices, library=None, build=None, targets=()):
         """Put a machine with these devices in `folder`, and return the variables that show it."""

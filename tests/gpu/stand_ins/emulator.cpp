@@ -23,26 +23,48 @@ struct alignas(8) Arguments {
 
 enum class State { ready, at_warp_barrier, at_block_barrier, done };
 
-struct Fiber {
+struct Place {
   ucontext_t context;
+  void* saved[5];
+  bool is_saved;
+};
+
+[[maybe_unused]] __attribute__((noinline)) void jump_to(Place& to) {
+  if (to.is_saved) __builtin_longjmp(to.saved, 1);
+  setcontext(&to.context);
+}
+
+// swapcontext makes a system call each time, but is the only switch that AddressSanitizer follows.
+__attribute__((noinline)) void switch_to(Place& to, Place& from) {
+#if defined(__SANITIZE_ADDRESS__)
+  swapcontext(&from.context, &to.context);
+#else
+  from.is_saved = true;
+  if (!__builtin_setjmp(from.saved)) jump_to(to);
+#endif
+}
+
+struct Fiber : Place {
   State state;
   u32 offered;
   alignas(64) char stack[48 << 10];
 } fibers[kThreads];
 
-ucontext_t scheduler;
+Place scheduler;
 void (*kernel)(Arguments);
 Arguments arguments;
 int thread, block, blocks, lanes;
 
 void pause(State state) {
   fibers[thread].state = state;
-  swapcontext(&fibers[thread].context, &scheduler);
+  switch_to(scheduler, fibers[thread]);
 }
 
 void run_fiber() {
-  kernel(arguments);
-  fibers[thread].state = State::done;
+  for (;;) {
+    kernel(arguments);
+    pause(State::done);
+  }
 }
 
 // Releases the fibers if all of them wait at this kind of barrier.
@@ -57,21 +79,25 @@ bool run_block() {
   // Shared memory starts as garbage, and never as what the last block left.
   for (char* byte = __start_block_memory; byte < __stop_block_memory; ++byte) *byte = -1;
   for (Fiber& fiber : fibers) {
-    getcontext(&fiber.context);
-    fiber.context.uc_stack = {fiber.stack, 0, sizeof fiber.stack};
-    fiber.context.uc_link = &scheduler;
-    makecontext(&fiber.context, run_fiber, 0);
+    if (fiber.state != State::done) {  // it is new, or a failed block left it waiting
+      getcontext(&fiber.context);
+      fiber.context.uc_stack = {fiber.stack, 0, sizeof fiber.stack};
+      makecontext(&fiber.context, run_fiber, 0);
+      fiber.is_saved = false;
+    }
     fiber.state = State::ready;
   }
   do {
     for (int first = 0; first < kThreads; first += lanes) {
       do {
         for (thread = first; thread < first + lanes; ++thread)
-          if (fibers[thread].state == State::ready) swapcontext(&scheduler, &fibers[thread].context);
+          if (fibers[thread].state == State::ready) switch_to(fibers[thread], scheduler);
       } while (release(first, lanes, State::at_warp_barrier));
     }
   } while (release(0, kThreads, State::at_block_barrier));
-  return release(0, kThreads, State::done);  // false: some threads wait for others that have left
+  for (const Fiber& fiber : fibers)
+    if (fiber.state != State::done) return false;  // it waits for others that have left
+  return true;
 }
 
 }  // namespace
