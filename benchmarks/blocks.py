@@ -38,7 +38,7 @@ def measure(op: str, form: Form, dtype: torch.dtype, rows: int, given: argparse.
     if given.compile:
         torch.compiler.reset()
         functions["compiled"] = torch.compile(form.torch, fullgraph=True, dynamic=False)
-    rounds = max(5, min(501, given.elements // (rows * given.width)))
+    rounds = max(3, min(501, given.elements // (rows * given.width)))
     for is_forward in (True, False):
         rivals = {
             name: partial(call.forward, each) if is_forward else backward_of(call, each)
