@@ -1,6 +1,7 @@
 """opdock's start-up, build, load and AdamW step, as ratios to DeepSpeed and torch in one run.
 
-`make bench` installs the peers and runs this. Name parts to run only those: start build step.
+`make bench` installs the peers and runs this. Name parts to run only those:
+start plugins build step.
 """
 
 import functools
@@ -10,6 +11,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 from typing import Any
 
 from _shared import against, over_floor, show, streamer
@@ -61,6 +63,28 @@ def start() -> None:
         f"{against(timings.ratio('deepspeed', to='opdock'), 10)}; {ours['megabytes']:.0f} MB "
         f"against {theirs['megabytes']:.0f} MB; imports torch: {ours['torch']}",
     )
+
+
+def plugins() -> None:
+    """Start-up with more plugins installed, each of which finds a device."""
+    from opdock.testing._timing import race
+
+    with tempfile.TemporaryDirectory() as folder:
+        programs = {}
+        for count in (0, 10, 30):
+            site = Path(folder, str(count))
+            for name in (f"extra{index}" for index in range(count)):
+                info = site / f"{name}-1.dist-info"
+                info.mkdir(parents=True)
+                (info / "METADATA").write_text(f"Name: {name}\nVersion: 1\n")
+                (info / "entry_points.txt").write_text(f"[opdock]\n{name} = opdock_cpu\n")
+            start = functools.partial(in_new_process, _START["opdock"], PYTHONPATH=str(site))
+            programs[f"{count} more"] = start
+        timings = race(programs, rounds=15)
+    seconds = {name: timings.seconds(name) for name in programs}
+    none, ten, thirty = seconds.values()
+    each = f"{(ten - none) * 100:.1f} ms for each of the first 10, and {(thirty - ten) * 50:.1f}"
+    show("Start-up with more plugins", seconds, f"{each} for each of the next 20")
 
 
 def build() -> None:
@@ -119,7 +143,7 @@ def step() -> None:
 
 
 def main() -> None:
-    parts = {"start": start, "build": build, "step": step}
+    parts = {"start": start, "plugins": plugins, "build": build, "step": step}
     if unknown := set(sys.argv[1:]) - set(parts):
         sys.exit(f"unknown part {unknown.pop()!r}; choose from {', '.join(parts)}")
     os.environ["OPDOCK_REQUIRE_NATIVE"] = "1"
