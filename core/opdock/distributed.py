@@ -17,6 +17,8 @@ __all__ = ["init"]
 
 dist: Any = torch.distributed  # most of its names exist only if it is available
 _LAUNCHERS_SET = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+# How many processes srun, Open MPI and MPICH started. They set none of the above.
+_OTHER_SIZES = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 _calls = itertools.count()
 
 
@@ -34,7 +36,8 @@ def init(*, timeout: timedelta | None = None, **options: Any) -> torch.device:
     # Ranks meet before they choose, so that one which fails can still tell the others.
     try:
         accelerator = get_accelerator()
-        device, backend = accelerator.set_device(), accelerator.communication_backend
+        device = accelerator.set_device()
+        backend = options.pop("backend", None) or accelerator.communication_backend
         if not backend:
             raise OpdockError(f"{accelerator.name} has no communication backend.")
         outcome = True, f"{accelerator.name} over {backend}"
@@ -42,7 +45,7 @@ def init(*, timeout: timedelta | None = None, **options: Any) -> torch.device:
         outcome = False, describe_exception(error)
     prefix = f"opdock/{next(_calls)}"
     _agree(dist.PrefixStore(f"{prefix}/choice", store), rank, size, outcome)
-    if device.type != "cpu":
+    if device.type == "cuda":  # torch 2.6 refuses any other
         options.setdefault("device_id", device)
     store = dist.PrefixStore(prefix, store)
     dist.init_process_group(
@@ -54,6 +57,9 @@ def init(*, timeout: timedelta | None = None, **options: Any) -> torch.device:
 def _meet(timeout: timedelta) -> tuple[Any, int, int]:
     missing = [name for name in _LAUNCHERS_SET if not os.environ.get(name)]
     if {"RANK", "WORLD_SIZE"} <= set(missing):
+        _check_alone()
+        return dist.HashStore(), 0, 1
+    if missing and os.environ.get("WORLD_SIZE") == "1":
         return dist.HashStore(), 0, 1
     if missing:
         raise OpdockError(
@@ -64,6 +70,18 @@ def _meet(timeout: timedelta) -> tuple[Any, int, int]:
     store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
     store.set_timeout(timeout)
     return store, rank, size
+
+
+def _check_alone() -> None:
+    """Otherwise each of a job's processes would quietly train a model of its own."""
+    for name in _OTHER_SIZES:
+        if os.environ.get(name, "") not in ("", "1"):
+            raise OpdockError(
+                "this rank cannot find the others.",
+                found=f"{name} is {os.environ[name]}, but RANK and WORLD_SIZE are not set",
+                fix=f"start it with torchrun, or set LOCAL_RANK, {', '.join(_LAUNCHERS_SET)}; "
+                "if each process is a job of its own, set WORLD_SIZE=1",
+            )
 
 
 def _agree(store: Any, rank: int, size: int, outcome: tuple[bool, str]) -> None:

@@ -9,6 +9,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import (
+    DeviceMesh,
     DTensor,
     Partial,
     Replicate,
@@ -175,3 +176,28 @@ def test_a_partial_parameter_is_refused(mesh):
     param.grad = distribute_tensor(torch.ones(3), mesh, [Replicate()])
     with pytest.raises(ValueError, match="is a partial DTensor"):
         make("AdamW", [param]).step()
+
+
+def test_a_rank_outside_a_mesh_steps_but_cannot_clip(mesh):
+    first, plain = DeviceMesh("cpu", [0]), randn((3, 5))
+    params = [distribute_tensor(plain.clone(), where, [Shard(0)]) for where in (first, mesh)]
+    plain.grad = randn((3, 5), seed=1)
+    for param in params:
+        param.grad = distribute_tensor(plain.grad, param.device_mesh, [Shard(0)])
+    for each in (params, [plain]):
+        make("Lamb", each).step()
+    torch.testing.assert_close(whole(params[1]), plain)
+    if dist.get_rank() == 0:
+        torch.testing.assert_close(params[0].to_local(), plain)
+    else:
+        with pytest.raises(opdock.OpdockError, match="rank 1 is outside"):
+            make("Lamb", params, max_grad_norm=1.0).step()
+    torch.testing.assert_close(whole(params[1]), plain)
+
+
+def test_state_saved_whole_does_not_load_into_shards_nor_the_reverse(mesh):
+    models = network(), fully_shard(network(), mesh=mesh)
+    optimizers = [make("Adagrad", model.parameters()) for model in models]
+    for one, other in (optimizers, reversed(optimizers)):
+        with pytest.raises(ValueError, match="to change the sharding, load it with"):
+            one.load_state_dict(other.state_dict())

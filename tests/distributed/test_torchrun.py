@@ -66,3 +66,31 @@ def test_a_launch_that_is_half_set_up_names_what_is_missing(monkeypatch):
     monkeypatch.setenv("RANK", "1")
     with pytest.raises(opdock.OpdockError, match="WORLD_SIZE, MASTER_ADDR, MASTER_PORT is not set"):
         opdock.distributed.init()
+
+
+@pytest.mark.parametrize("size", ["SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"])
+def test_processes_of_another_launcher_train_apart_only_if_told_to(monkeypatch, size):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv(size, "8")
+    with pytest.raises(opdock.OpdockError, match=f"{size} is 8, but RANK"):
+        opdock.distributed.init()
+    monkeypatch.setenv("WORLD_SIZE", "1")
+    opdock.distributed.init()
+    assert dist.get_world_size() == 1
+    dist.destroy_process_group()
+
+
+def test_a_backend_may_be_named(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    opdock.distributed.init(backend="cpu:gloo")
+    assert dist.get_backend() == "cpu:gloo"
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(("name", "is_given"), [("cuda:1", True), ("xpu:1", False)])
+def test_only_a_cuda_device_is_given_to_torch_whose_2_6_refuses_others(monkeypatch, name, is_given):
+    device, given = torch.device(name), {}
+    monkeypatch.setattr(type(opdock.get_accelerator()), "set_device", lambda self: device)
+    monkeypatch.setattr(dist, "init_process_group", lambda _, **options: given.update(options))
+    assert opdock.distributed.init() == device
+    assert given.get("device_id") == (device if is_given else None)

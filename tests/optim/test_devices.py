@@ -66,6 +66,20 @@ def test_one_optimizer_may_span_devices(device, kind):
         checked_step(optimizer)
 
 
+def test_lamb_sends_no_row_numbers_to_the_device(device):
+    """A GPU would be waited for. Rows are split up when, as here, some need copies."""
+    params = parameters([5, 6, 7, 8, 9], device=device)
+    params[2] = randn(14).to(device)[::2]
+    optimizer = make("Lamb", params)
+    give_gradients(params, 0)
+    checked_step(optimizer)
+    with torch.autograd.profiler.profile() as seen:
+        optimizer.step()
+    names = {event.name for event in seen.function_events}
+    assert "aten::cat" in names
+    assert not names & {"aten::index", "aten::lift_fresh"}
+
+
 def test_state_follows_a_model_that_moves(device):
     optimizer = adamw(parameters([70]))
     (param,) = train(optimizer, [0])

@@ -185,3 +185,12 @@ def test_the_ops_compile_whole(native_only, name, states):
         results.append((function(*tensors), tensors))
     torch.testing.assert_close(*results, rtol=0, atol=0)
     assert tensors[-1] == 4
+
+
+def test_adagrad_has_state_at_once_for_a_group_added_later():
+    first, later = parameters([3, 4])
+    optimizer = opdock.optim.Adagrad([first])
+    optimizer.add_param_group({"params": [later], "initial_accumulator_value": 0.5})
+    optimizer.share_memory()
+    assert optimizer.state[later]["sum"].is_shared()
+    assert optimizer.state[later]["sum"].tolist() == [0.5] * 4

@@ -144,13 +144,13 @@ class Batch:
         self, kernel_for: KernelFor, reference: Kernel, step: StepOptions, options: Any
     ) -> None:
         for table, indices in self._direct:
-            kernel_for(table.device)(table, step.for_rows(indices, table.device), options)
+            kernel_for(table.device)(table, _rows.options_for(step, indices, table.device), options)
             torch.autograd.graph.increment_version(table.written)
         for index in self._staged:  # one at a time, so that the copies stay small
             row = self._all[index]
             dense = _rows.dense_copy(row)
             table = TensorTable.of([dense]).pack()
-            kernel_for(table.device)(table, step.for_rows([index], table.device), options)
+            kernel_for(table.device)(table, _rows.options_for(step, [index], table.device), options)
             with torch.no_grad():
                 for original, copy in zip(written_by(row), written_by(dense), strict=True):
                     if original is not copy:
@@ -158,7 +158,7 @@ class Batch:
             torch.autograd.graph.increment_version(written_by(row))
         for index in self._by_reference:
             table = TensorTable.of([self._all[index]])
-            reference(table, step.for_rows([index], table.device), options)
+            reference(table, _rows.options_for(step, [index], table.device), options)
 
 
 def in_row_order(parts: Sequence[tuple[Sequence[int], Tensor]]) -> Tensor:
@@ -168,4 +168,4 @@ def in_row_order(parts: Sequence[tuple[Sequence[int], Tensor]]) -> Tensor:
     device = min((sums for _, sums in parts), key=lambda each: each.is_cpu).device
     joined = torch.cat([sums.to(device) for _, sums in parts])
     order = [index for indices, _ in parts for index in indices]
-    return joined[sorted(range(len(order)), key=order.__getitem__)]
+    return _rows.take(joined, sorted(range(len(order)), key=order.__getitem__))

@@ -1,12 +1,13 @@
 """What must be true of one parameter's tensors, and whether a kernel can take them as they lie."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from opdock.ops import _tensors
-from opdock.ops._table import Row, written_by
+from opdock.ops._table import Row, StepOptions, written_by
 
 #: Names a tensor in errors, by row and column: parameter, step count, states; the gradient is -1.
 Label = Callable[[int, int], str]
@@ -87,3 +88,23 @@ def _extents(rows: Sequence[Row]) -> Iterator[tuple[str, int, int, int]]:
             if _tensors.is_plain(tensor) and tensor.numel():
                 start = tensor.data_ptr()
                 yield str(tensor.device), start, start + _tensors.span(tensor), index
+
+
+def take(values: Tensor, indices: Sequence[int]) -> Tensor:
+    """`values[indices]`, by slices: copying indices to a GPU waits for it, and ends a capture."""
+    breaks = [at for at in range(1, len(indices)) if indices[at] != indices[at - 1] + 1]
+    runs = [
+        values[indices[a] : indices[b - 1] + 1] for a, b in pairwise([0, *breaks, len(indices)])
+    ]
+    return runs[0] if len(runs) == 1 else torch.cat(runs)
+
+
+def options_for(
+    step: StepOptions, indices: Sequence[int], device: torch.device | None = None
+) -> StepOptions:
+    """For a table of some of the rows, in their order."""
+    rates = step.rate_factors
+    if rates is None:
+        return step
+    rates = rates if len(indices) == len(rates) else take(rates, indices)
+    return step._replace(rate_factors=rates.to(device))

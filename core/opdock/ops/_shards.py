@@ -98,6 +98,14 @@ class Shards:
         self._batch.load(kernel_for)
 
     def squares(self, kernel_for: KernelFor, reference: Kernel) -> list[Tensor]:
+        if self._spread.mesh.get_coordinate() is None:
+            # It would clip by a smaller norm than the others do, and its replicas would drift.
+            raise OpdockError(
+                "this rank cannot know the gradients' norm.",
+                found=f"rank {torch.distributed.get_rank()} is outside {self._spread.mesh}",
+                fix="give that mesh's parameters an optimizer of their own, and step it only on "
+                "its ranks; or leave out max_grad_norm",
+            )
         # One collective, however this rank happened to sort its rows.
         first, *rest = self._batch.squares(kernel_for, reference)
         return [self._spread.total(sum((each.to(first.device) for each in rest), first))]

@@ -9,7 +9,7 @@ from torch import Tensor
 from opdock.ops import _shards, _sparse
 from opdock.ops._batch import Batch, KernelFor, Work, in_row_order
 from opdock.ops._op import Kernel
-from opdock.ops._rows import Label, elementwise
+from opdock.ops._rows import Label, elementwise, options_for
 from opdock.ops._table import StepOptions, TensorTable, some_rows
 
 
@@ -65,4 +65,4 @@ class _Mixed:
         self, kernel_for: KernelFor, reference: Kernel, step: StepOptions, options: Any
     ) -> None:
         for rows, work in self._parts:
-            work.run(kernel_for, reference, step.for_rows(rows), options)
+            work.run(kernel_for, reference, options_for(step, rows), options)

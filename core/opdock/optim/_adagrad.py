@@ -48,9 +48,14 @@ class Adagrad(MultiTensorOptimizer, torch.optim.Adagrad):
             "stochastic_rounding": stochastic_rounding,
         }
         super().__init__(params, defaults)
-        for group in self.param_groups:  # at once, as in torch, so that `share_memory` finds it
-            for param in group["params"]:
-                self.state[param] = new_state(param, self._first_state(group), group, held={})
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """State is made at once: `share_memory` and distributed checkpoints expect all or none."""
+        super().add_param_group(param_group)
+        group = self.param_groups[-1]
+        for param in group["params"]:
+            held = self.state[param]
+            held.update(new_state(param, self._first_state(group), group, held))
 
     def _first_state(self, group: Mapping[str, Any]) -> dict[str, float]:
         return {"sum": float(group["initial_accumulator_value"])}

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from opdock.ops._shards import is_sharded
 from opdock.optim._group import EXTRAS, state_dtype_for, step_for
 
 if TYPE_CHECKING:
@@ -74,6 +75,12 @@ def _restore(
             raise ValueError(
                 f"the saved {name} of parameter {key!r} has shape {getattr(saved, 'shape', None)}, "
                 f"but the parameter has {param.shape}; load the checkpoint of this model"
+            )
+        if is_sharded(saved) != is_sharded(param):
+            raise ValueError(
+                f"the saved {name} of parameter {key!r} is a {type(saved).__name__}, but the "
+                f"parameter is a {type(param).__name__}; to change the sharding, load it with "
+                "torch.distributed.checkpoint.state_dict.set_optimizer_state_dict"
             )
         wider = torch.promote_types(saved.dtype, param.dtype)  # so that nothing is lost
         dtype = state_dtype_for(param, group.get("state_dtype") or wider)
