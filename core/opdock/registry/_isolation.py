@@ -7,7 +7,7 @@ import signal
 import socket
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from opdock import _settings
 from opdock._log import warn
@@ -24,45 +24,63 @@ class _HelperNeverStarted(OSError):
     pass
 
 
-def ask_apart(questions: Sequence[Question]) -> list[Answer]:
+class Helper:
+    """One helper interpreter, for one round of questions."""
+
+    def __init__(self) -> None:
+        import fcntl
+
+        self.channel, theirs = socket.socketpair()
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(self.channel)
+            with theirs:  # moved above 2, for a parent that runs with its standard streams closed
+                channel = fcntl.fcntl(theirs, fcntl.F_DUPFD_CLOEXEC, 3)
+            try:
+                self._process = _interpreter.start(
+                    "opdock.registry._helper",
+                    [channel, os.getpid()],
+                    pass_fds=[channel],
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                )
+            finally:
+                os.close(channel)
+            undo.pop_all()
+
+    def close(self) -> None:
+        if self._process.returncode is None:
+            with contextlib.suppress(OSError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+        self.channel.close()
+
+
+@contextlib.contextmanager
+def early_helper(is_wanted: bool) -> Iterator[Helper | None]:
+    """Let a helper start while this process finds out what to ask it."""
+    with contextlib.ExitStack() as stack:
+        helper = None
+        if is_wanted and hasattr(os, "fork"):
+            with contextlib.suppress(OSError):
+                helper = stack.enter_context(contextlib.closing(Helper()))
+        yield helper
+
+
+def ask_apart(questions: Sequence[Question], helper: Helper | None = None) -> list[Answer]:
     timeout = _settings.probe_timeout()
     try:
         if not hasattr(os, "fork"):
             from opdock.registry._spawn import ask_interpreters
 
             return ask_interpreters(questions, timeout)
-        answers = _ask_helper(questions, timeout)
+        with contextlib.closing(helper or Helper()) as started:
+            answers = _converse(started.channel, questions, timeout)
     except OSError:
         return [answer_here(question) for question in questions]
     if len(questions) == 1:
         return [answers.get(0, Answer(fault="it took down the process that ran its probe"))]
     # One plugin can kill the shared helper. Those left unanswered each get another, alone.
     return [answers.get(i) or ask_apart([question])[0] for i, question in enumerate(questions)]
-
-
-def _ask_helper(questions: Sequence[Question], timeout: float) -> dict[int, Answer]:
-    import fcntl
-
-    ours, theirs = socket.socketpair()
-    with ours:
-        with theirs:  # moved above 2, for a parent that runs with its standard streams closed
-            channel = fcntl.fcntl(theirs, fcntl.F_DUPFD_CLOEXEC, 3)
-        try:
-            helper = _interpreter.start(
-                "opdock.registry._helper",
-                [channel, os.getpid()],
-                pass_fds=[channel],
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-            )
-        finally:
-            os.close(channel)
-        try:
-            return _converse(ours, questions, timeout)
-        finally:
-            with contextlib.suppress(OSError):
-                os.killpg(helper.pid, signal.SIGKILL)
-            helper.wait()
 
 
 def _converse(

@@ -16,7 +16,7 @@ from opdock.registry._backend import Backend
 from opdock.registry._catalog import NAME_RULE, Catalog, is_valid_name
 from opdock.registry._choice import choose
 from opdock.registry._discovery import Entry
-from opdock.registry._isolation import ask_apart
+from opdock.registry._isolation import Helper, ask_apart, early_helper
 from opdock.registry._plain import flatten
 from opdock.registry._plugin import Fault, Plugin, conform_result, guarded
 from opdock.registry._probe import MARKER, Answer
@@ -96,8 +96,9 @@ def entries(group: str) -> list[Entry]:
 
 def backends() -> list[Backend]:
     """Probe every backend, and list them by name."""
-    with _lock():
-        found = _probe(list(_plugin_slots().values()))
+    is_first = not _catalog.cache_info().currsize and MARKER not in os.environ
+    with _lock(), early_helper(is_first) as helper:
+        found = _probe(list(_plugin_slots().values()), helper)
         found += [_probe_generic(found), *_catalog().refused]
     return sorted(found, key=lambda each: each.name)
 
@@ -173,7 +174,7 @@ def _slot(name: str) -> Slot:
     )
 
 
-def _probe(slots: Sequence[Slot]) -> list[Backend]:
+def _probe(slots: Sequence[Slot], helper: Helper | None = None) -> list[Backend]:
     global _probing
     disabled = _settings.disabled_backends()
     found = {slot: slot.disabled() if slot.name in disabled else slot.known() for slot in slots}
@@ -183,7 +184,9 @@ def _probe(slots: Sequence[Slot]) -> list[Backend]:
     try:
         survey = {"started": _started_devices() if pending else []}
         questions = [slot.question(None, survey) for slot in installed]
-        answers = dict(zip(installed, ask_apart(questions) if installed else [], strict=True))
+        answers = dict(
+            zip(installed, ask_apart(questions, helper) if installed else [], strict=True)
+        )
         return [
             found[slot]
             or slot.record(answers.get(slot) or slot.answer_locally(slot.question(None, survey)))
