@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -28,7 +29,18 @@ def with_core_headers(sources: Sources) -> Sources:
 def source_digest(sources: Sources) -> str:
     """Covers the files, the headers that they can reach and the flags, but not where they lie."""
     files = [os.fspath(file) for file in sources.files]
-    return content_digest(files, [os.fspath(each) for each in sources.include_dirs], sources.flags)
+    files += filter(os.path.isfile, _paths_after(("-include",), sources.flags))
+    folders = [os.fspath(each) for each in sources.include_dirs]
+    folders += _paths_after(("-I", "-isystem", "-iquote"), sources.flags)
+    return content_digest(files, folders, sources.flags)
+
+
+def _paths_after(options: Sequence[str], flags: Sequence[str]) -> Iterator[str]:
+    """Only absolute ones: a compiler runs in a private folder, where no other leads anywhere."""
+    for flag, following in itertools.pairwise((*flags, "")):
+        for option in filter(flag.startswith, options):
+            if os.path.isabs(path := flag.removeprefix(option) or following):
+                yield path
 
 
 def content_digest(files: Sequence[str], folders: Sequence[str], flags: Sequence[str] = ()) -> str:

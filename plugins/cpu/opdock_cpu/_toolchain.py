@@ -23,6 +23,9 @@ _FLAGS = (
 )
 # With --as-needed, a kernel that uses nothing of libstdc++ does not depend on it.
 _LINK_FLAGS = ("-shared", "-Wl,--as-needed", "-Wl,-z,defs")
+# Linking with one of these adds code that makes the whole process flush small numbers to zero.
+_NOT_FOR_LINKING = ("-ffast-math", "-Ofast", "-funsafe-math-optimizations")
+_THIS_PROCESSOR = ("-march=native", "-mcpu=native")
 NO_COMPILER = Unavailable(
     reason=f"there is no C++ compiler: CXX is not set, and PATH has no {', '.join(_NAMES)}",
     fix="install g++ or clang (apt install g++), or set CXX",
@@ -88,6 +91,11 @@ def recipes(sources: Sources, target: str) -> list[Recipe] | Unavailable:
         if isinstance(verdict, Unavailable):
             return verdict
         target = verdict[0]
+    if native := next((flag for flag in sources.flags if flag in _THIS_PROCESSOR), None):
+        return Unavailable(
+            reason=f"{native} would crash other processors that share the cache or the bundle",
+            fix="take it out of the op's flags; opdock sets the instruction level itself",
+        )
     compilers = list(candidates())
     if not compilers:
         return NO_COMPILER
@@ -104,7 +112,8 @@ def _recipe(compiler: Compiler, sources: Sources, level_flags: tuple[str, ...]) 
         for n, file in enumerate(sources.files)
     ]
     names = [step.output for step in objects]
-    link = [*compiler.words, *_LINK_FLAGS, *names, *sources.flags, "-o", "kernel.so"]
+    link_flags = [flag for flag in sources.flags if flag not in _NOT_FOR_LINKING]
+    link = [*compiler.words, *_LINK_FLAGS, *names, *link_flags, "-o", "kernel.so"]
     return Recipe(
         toolchain=shlex.join(compiler.words),
         steps=[*objects, Step(command=link, output="kernel.so", needs=names)],
