@@ -9,7 +9,7 @@ import textwrap
 import pytest
 
 import opdock
-from opdock import build
+from opdock import build, registry
 from opdock.build import _ninja, _turns
 from support import building
 from support.building import obtain, value_of, write_kernel
@@ -122,6 +122,17 @@ def test_a_compile_error_shows_the_first_error_the_command_and_the_log(source, m
         assert "missing49" in log.read()
 
 
+def test_the_first_error_is_found_in_any_locale(source, tmp_path, monkeypatch):
+    speak = r"""
+        [ "$LC_ALL" = C ] && word=error || word=Fehler
+        seq 30; printf 'k.cpp: %s: gr\374n\n' $word; exit 1
+    """
+    monkeypatch.setenv("CXX", str(script(tmp_path / "cc", speak)))
+    monkeypatch.setenv("LC_ALL", "de_DE.ISO-8859-1")
+    with pytest.raises(opdock.BuildError, match=r"k\.cpp: error: gr\\xfcn"):
+        obtain(source)
+
+
 def test_a_missing_source_or_compiler_is_named(source, monkeypatch):
     with pytest.raises(opdock.BuildError, match=r"absent\.cpp"):
         obtain(source.with_name("absent.cpp"))
@@ -182,6 +193,16 @@ def test_jobs_are_bounded_by_memory_unless_max_jobs_is_set(monkeypatch):
     assert _ninja.job_count() == 4
     monkeypatch.setenv("MAX_JOBS", "50")
     assert _ninja.job_count() == 50
+
+
+def test_max_jobs_reaches_ninja(source, tmp_path, monkeypatch):
+    alone = f"mkdir {tmp_path}/busy || exit 1; sleep 0.1; rmdir {tmp_path}/busy"
+    monkeypatch.setenv("CXX", str(script(tmp_path / "cc", f'{alone}\nexec g++ "$@"')))
+    monkeypatch.setenv("MAX_JOBS", "1")
+    (tmp_path / "second.cpp").touch()
+    sources = opdock.Sources(files=[source, tmp_path / "second.cpp"])
+    request = build.Request(registry.backend("cpu"), "tiny", sources, "baseline")
+    assert value_of(request.obtain()) == 1
 
 
 @pytest.mark.parametrize("on_terminal", [True, False])

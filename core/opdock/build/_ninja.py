@@ -37,8 +37,9 @@ def run(title: str, recipe: Recipe, work: Path, log: Path, progress: Progress) -
     with subprocess.Popen(
         [_find_ninja(), "-j", str(job_count())],
         cwd=work,
-        # Not the folder's own path, since nvcc hands its temporary files' names to a shell.
-        env={**os.environ, "NINJA_STATUS": "", "TMPDIR": "."},
+        # TMPDIR is not the folder's path, since nvcc hands its temporary files' names to a shell.
+        # Messages are in English, so that the first error and a full disk can be recognised.
+        env={**os.environ, "NINJA_STATUS": "", "TMPDIR": ".", "LC_ALL": "C"},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
