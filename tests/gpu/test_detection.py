@@ -147,6 +147,12 @@ def test_rocms_masks_and_override_are_the_runtimes(machine):
 
 
 @pytest.mark.parametrize("vendor", ["rocm"])
+def test_a_cards_features_decide_which_code_fits_it(machine):
+    backend = machine(cards="gfx90a:xnack-")
+    assert devices(backend, "arch", "targets") == [("gfx90a", ["gfx90a", "gfx90a:xnack-"])]
+
+
+@pytest.mark.parametrize("vendor", ["rocm"])
 def test_wsl_has_no_kfd_and_is_detected(machine, tmp_path):
     (tmp_path / "kfd").unlink()
     assert machine()["state"] == "ready"

@@ -68,6 +68,10 @@ def test_a_card_that_the_compiler_has_dropped_is_explained(meet):
     assert "no compiler here can target sm_35" in meet("sm_35").stdout
 
 
+def test_a_card_newer_than_the_compiler_gets_a_cubin_of_its_major(meet):
+    assert meet("sm_129").stdout == "built .cubin\n"
+
+
 def test_a_kernel_that_the_binary_lacks_is_named(site, stand_ins):
     in_packages("nvidia/*/lib/libnvrtc.so.*")
     code = """

@@ -16,8 +16,7 @@ def choose(
     """nvcc's flags, and whether they depend on the cards. Raises ValueError for a bad list."""
     if any(flag.startswith(_OPTIONS) for flag in flags):
         return [], any(re.search(r"(^|(arch|ure)=)native$", flag) for flag in flags)
-    listed = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
-    asked = _targets.parse("" if listed == "native" else listed)
+    asked = _targets.parse(os.environ.get("TORCH_CUDA_ARCH_LIST", ""))
     codes = re.findall(r"sm_(\d+)", gpu.output_of([nvcc.path, "--list-gpu-code"]))
     offered = _targets.with_suffixes(sorted(set(map(int, codes))), nvcc.version)
     wanted = asked or _for_cards(present, offered)

@@ -11,6 +11,9 @@ DEFAULTS = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")
 #: Jetson modules. Their cubins fit no other card, and no other card's is sure to fit them.
 TEGRA = {53, 62, 72, 87, 101}
 
+# The release of CUDA that first knew each card. Those before 10.0 are older than any torch's.
+_KNOWN_SINCE = {103: (12, 9), 121: (12, 9)}
+
 _FAMILIES = {
     "maxwell": "5.0 5.2",
     "maxwell+tegra": "5.3",
@@ -30,6 +33,8 @@ _WORD = re.compile(r"(sm_?|compute_)?([1-9]\d?)\.?(\d)([af]?)(\+ptx|-real|-virtu
 
 def parse(text: str) -> list[str]:
     """Raises ValueError for a word that is no target."""
+    if text.strip().lower() == "native":  # the visible cards, as with no list
+        return []
     targets = set()
     for typed in gpu.split_targets(text):
         name = typed.lower().removesuffix("+ptx")
@@ -80,6 +85,14 @@ def runnable_on(card: int) -> list[str]:
         each for each in cubins if number_of(each) == card or not {card, number_of(each)} & TEGRA
     ]
     return cubins + [f"compute_{name}" for name in (*exact, *family, *older)]
+
+
+def substitute(target: str, version: tuple[int, ...]) -> str | None:
+    """A cubin that fits the same card, if a compiler of this version may not know the card."""
+    match = re.fullmatch(r"sm_(\d\d[1-9])", target)
+    if match is None or (card := int(match[1])) in TEGRA:
+        return None
+    return None if card in _KNOWN_SINCE and version >= _KNOWN_SINCE[card] else f"sm_{card // 10}0"
 
 
 def of_torch(torch: host.TorchBuild) -> list[str]:

@@ -15,6 +15,18 @@ _FLAGS = ("--std=c++17", "--fmad=false")
 
 
 def recipes(sources: Sources, target: str) -> list[Recipe] | Unavailable:
+    compilers = _search.compilers()
+    found = _recipes(compilers, sources, target)
+    for compiler in compilers:
+        if isinstance(found, list) and (other := _targets.substitute(target, compiler.version)):
+            more = _recipes([compiler], sources, other)
+            found += more if isinstance(more, list) else []
+    return found
+
+
+def _recipes(
+    compilers: Sequence[gpu.Compiler], sources: Sources, target: str
+) -> list[Recipe] | Unavailable:
     is_ptx = target.startswith("compute_")
     output = "kernel.ptx" if is_ptx else "kernel.cubin"
 
@@ -38,7 +50,7 @@ def recipes(sources: Sources, target: str) -> list[Recipe] | Unavailable:
         # A cubin loads on any driver of its major. PTX needs one as new as its compiler.
         return compiler.version if is_ptx else compiler.version[:1]
 
-    return gpu.recipes(_search.compilers(), sources, step, needs_runtime, _FIX)
+    return gpu.recipes(compilers, sources, step, needs_runtime, _FIX)
 
 
 def _nvcc(compiler: gpu.Compiler) -> list[str]:
