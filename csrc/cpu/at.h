@@ -20,23 +20,33 @@ OPDOCK_INLINE void store_as(char* data, i64 column, DType dtype, const Pack& pac
     store(data, column + k * kLanes, dtype, pack.vectors[k]);
 }
 
+// Rounding could carry out of a NaN that has low bits.
+OPDOCK_INLINE Pack rounded_to_bf16(const Pack& pack) {
+  return map([](Floats x) { return Floats(round_to_bf16_bits(Words(x))); }, pack);
+}
+
+OPDOCK_INLINE void store_top_halves(char* data, i64 column, const Pack& pack) {
+  OPDOCK_UNROLL for (int k = 0; k < kVectors; k += 2) {
+    const Words a = Words(pack.vectors[k]), b = Words(pack.vectors[k + 1]);
+#if defined(OPDOCK_AVX2)
+    const __m256i mixed = _mm256_packus_epi32(__m256i(a >> 16), __m256i(b >> 16));
+    const __m256i both = _mm256_permute4x64_epi64(mixed, 0xd8);
+#else
+    const Halves both[2] = {top_halves(a), top_halves(b)};
+#endif
+    __builtin_memcpy(data + (column + k * kLanes) * 2, &both, sizeof both);
+  }
+}
+
 OPDOCK_INLINE void store_bf16(char* data, i64 column, const Pack& pack) {
 #if defined(OPDOCK_AVX2)
-  // Two vectors to a store. Rounding could carry out of a NaN, so those go the slow way.
   const Floats* v = pack.vectors;
   const __m256 is_nan = _mm256_or_ps(_mm256_cmp_ps(v[0], v[1], _CMP_UNORD_Q),
                                      _mm256_cmp_ps(v[2], v[3], _CMP_UNORD_Q));
-  if (__builtin_expect(_mm256_movemask_ps(is_nan), 0))
-    return store_as(data, column, DType::bf16, pack);
-  OPDOCK_UNROLL for (int k = 0; k < kVectors; k += 2) {
-    const __m256i a = __m256i(round_to_bf16_bits(Words(v[k])) >> 16);
-    const __m256i b = __m256i(round_to_bf16_bits(Words(v[k + 1])) >> 16);
-    const __m256i both = _mm256_permute4x64_epi64(_mm256_packus_epi32(a, b), 0xd8);
-    __builtin_memcpy(data + (column + k * kLanes) * 2, &both, sizeof both);
-  }
-#else
-  store_as(data, column, DType::bf16, pack);
+  if (__builtin_expect(!_mm256_movemask_ps(is_nan), 1))
+    return store_top_halves(data, column, rounded_to_bf16(pack));
 #endif
+  store_as(data, column, DType::bf16, pack);
 }
 
 OPDOCK_INLINE Pack load_whole(Line line, i64 column) {
@@ -87,6 +97,18 @@ struct At {
   OPDOCK_INLINE void store(Line line, const Pack& pack) const {
     if (count == kPack) store_whole(line, column, pack);
     else store_short(line, column, count, Pack(pack));  // a copy, so `pack` stays in registers
+  }
+
+  // Stores a + b, and returns it as it was rounded. A 16-bit line has the dtype of both.
+  OPDOCK_INLINE Pack store_sum(Line line, const Pack& a, const Pack& b) const {
+    const Pack sum = a + b;
+    if (line.dtype == DType::bf16 && count == kPack) {  // so its NaNs have no low bits
+      const Pack rounded = rounded_to_bf16(sum);
+      store_top_halves(line.data, column, rounded);
+      return map([](Floats x) { return Floats(Words(x) & 0xffff0000u); }, rounded);
+    }
+    store(line, sum);
+    return line.dtype == DType::f32 ? sum : load(line);
   }
 
   // `other` in place of whatever lies past the row's end, or from column `end` on.

@@ -78,6 +78,15 @@ struct At {
     }
   }
 
+  // Stores a + b, and returns it as it was rounded. A 16-bit line has the dtype of both.
+  OPDOCK_INLINE Pack store_sum(Line line, const Pack& a, const Pack& b) const {
+    const Pack sum = a + b;
+    store(line, sum);
+    const DType dtype = opaque(line.dtype);
+    if (dtype == DType::f32) return sum;
+    return map([dtype](float x) { return widen(narrow(x, dtype), dtype); }, sum);
+  }
+
   // `other` in place of whatever lies past the row's end, or from column `end` on.
   OPDOCK_ACCESS Pack keep(Pack pack, float other, i64 end = ~0ull >> 1) const {
     const int kept = end - column < count ? int(end - column) : count;

@@ -67,6 +67,16 @@ def test_norms_of_rows_with_nan_infinity_and_zeros(runs, dtype):
     assert layer[3].abs().max() < 1e-4
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_residual_that_cancels_infinity_or_overflows(runs, dtype):
+    x, residual = torch.ones(2, 2, 70, dtype=dtype)
+    x[0, 0], residual[0, 0] = INF, -INF
+    x[1, 0] = residual[1, 0] = torch.finfo(dtype).max
+    out, total = runs("rms_norm")(x, residual=residual)
+    same(total, x + residual)
+    same(out, [[NAN] * 70, [NAN] + [0] * 69])
+
+
 def test_layer_norm_of_rows_far_from_zero(runs):
     x = torch.randn(3, 1000, generator=torch.Generator().manual_seed(0)) + 3000
     found = runs("layer_norm")(x).double()
@@ -130,3 +140,9 @@ def test_rotation_spreads_nan_only_within_a_pair(runs, interleaved, partner):
 def test_a_nan_with_low_bits_stays_nan_in_bf16(runs):
     weight = torch.full((64,), 0x7FFFFFFF, dtype=torch.int32).view(torch.float32)
     assert runs("rms_norm")(torch.ones(64, dtype=torch.bfloat16), weight).isnan().all()
+
+
+def test_swiglu_of_halves_one_element_wide(runs):
+    given, grads = {"gate": torch.arange(12.0).view(2, 3, 2)}, [torch.ones(2, 3, 1)]
+    found, exact = (both_passes(each, given, grads) for each in (runs("swiglu"), oracles.swiglu))
+    torch.testing.assert_close(found, exact)

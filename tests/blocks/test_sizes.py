@@ -18,8 +18,8 @@ def test_torch_does_small_calls_and_the_kernel_larger_ones(monkeypatch, op):
     monkeypatch.setattr(loaded, "kernel", lambda x, *rest: sizes.append(len(x)) or kernel(x, *rest))
     for seed in range(0, 60, 3):  # fp32, since torch's own 16-bit gradients are rougher
         trial(op, seed, (5, 33))
-    getattr(ops, op)(torch.ones(256, 1024))
-    assert sizes == [256]
+    getattr(ops, op)(torch.ones(1024, 1024))
+    assert sizes == [1024]
 
 
 @pytest.mark.parametrize("op", OPS)

@@ -3,7 +3,9 @@
 The eager path skips torch's dispatcher, which would cost more than a small kernel does.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, ClassVar
 
 import torch
@@ -18,6 +20,17 @@ Tensors = Sequence[Tensor | None]
 Gradients = tuple[Tensor | None, ...]
 
 _registry = torch.library.Library("opdock", "FRAGMENT")
+_any_size = ContextVar("opdock_any_size", default=False)
+
+
+@contextmanager
+def kernels_at_any_size() -> Iterator[None]:
+    """For checks, which must reach a kernel with tensors that would go to torch."""
+    token = _any_size.set(True)
+    try:
+        yield
+    finally:
+        _any_size.reset(token)
 
 
 class Block:
@@ -64,7 +77,8 @@ class Block:
     def run(self, kernel_for: KernelFor, tensors: Tensors, *options: Any) -> Any:
         self.check(*tensors, *options)
         x: Any = tensors[0]
-        if self.small and x.is_cpu and not is_traced() and x.numel() < self.small:
+        is_small = self.small and x.is_cpu and not is_traced() and x.numel() < self.small
+        if is_small and not _any_size.get():
             return self.in_torch(*tensors, *options)
         way = route(tensors)
         if way is Route.REGISTERED:

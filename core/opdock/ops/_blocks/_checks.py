@@ -38,8 +38,8 @@ def shaped(tensor: Tensor | None, name: str, x: Tensor, shape: Sequence[int]) ->
 def broadcasts(tensor: Tensor, name: str, shape: Sequence[int]) -> None:
     own = tensor.shape
     fits = len(own) <= len(shape)
-    for size, wanted in zip(own[::-1], shape[::-1], strict=False):
-        fits = fits and (size == 1 or size == wanted)
+    for back in range(1, len(own) + 1):
+        fits = fits and (own[-back] == 1 or own[-back] == shape[-back])
     if not fits:
         raise ValueError(
             f"{name} has shape {tuple(own)}, which does not broadcast to {tuple(shape)}; "

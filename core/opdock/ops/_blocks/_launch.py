@@ -1,5 +1,6 @@
 """Packs a block's arguments as opdock/blocks/layout.h lays them out, and launches its kernel."""
 
+import functools
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -7,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdock.gpu._driver import THREADS
 from opdock.ops._host import HostLibrary
 from opdock.ops._tensors import NATIVE_DTYPES
 
 DTYPES = {**NATIVE_DTYPES, torch.bool: 3}
+_THREADS = 256  # as in opdock.gpu, which a program with no GPU need not import
 _SEGMENT = 16384
 _GPU_PACK = 8
 _MOST_BLOCKS = 4096
@@ -60,7 +61,7 @@ class Kernels:
         if self._is_gpu:
             team_bits = _team_bits(span or width)
             threads = parts * -(-width // _SEGMENT) << team_bits
-            blocks = min(-(-threads // THREADS), _MOST_BLOCKS)
+            blocks = min(-(-threads // _THREADS), _MOST_BLOCKS)
         grid = rows, width, parts, -(-rows // parts), team_bits
         packed = struct.pack(f"5q{len(numbers)}d{len(words)}q", *grid, *numbers, *words)
         self._library.launch(name, like.device, size, blocks, packed)
@@ -75,7 +76,7 @@ class Kernels:
             return 0, [like.new_zeros((1, width), dtype=torch.float32) for _ in range(count)]
         rows = like.numel() // width
         if self._is_gpu:
-            least, most = 4, _MOST_PARTS * (THREADS >> _team_bits(width))
+            least, most = 4, _MOST_PARTS * (_THREADS >> _team_bits(width))
         else:
             least, most = max(min(rows // 16, 32), 8192 // width, 1), _MOST_PARTS
         parts = -(-rows // max(least, -(-rows // most)))
@@ -110,17 +111,21 @@ def nested(
         if len(shape) > 4 and each.dim() > 3:
             each = _unit_stride(each.expand(*shape[:-3], -1, -1, -1).flatten(0, -4))
         kept.append(each)
-        itemsize = each.itemsize
-        steps = zip(each.shape, each.stride(), strict=True)
-        apart = [0, 0, 0, *[0 if size == 1 else stride * itemsize for size, stride in steps]]
+        apart = _bytes_apart(each.shape, each.stride(), each.itemsize)
         words += (each.data_ptr(), DTYPES[each.dtype], apart[-4], apart[middle], apart[inner])
     return words, kept
 
 
+@functools.lru_cache(256)
+def _bytes_apart(shape: torch.Size, strides: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    steps = zip(shape, strides, strict=True)
+    return 0, 0, 0, *(0 if size == 1 else stride * itemsize for size, stride in steps)
+
+
 def _unit_stride(tensor: Tensor) -> Tensor:
-    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+    return tensor if tensor.stride(-1) == 1 or tensor.size(-1) == 1 else tensor.contiguous()
 
 
 def _team_bits(columns: int) -> int:
     """Enough threads to take these columns in one step, or else a whole block."""
-    return (min(-(-columns // _GPU_PACK), THREADS) - 1).bit_length()
+    return (min(-(-columns // _GPU_PACK), _THREADS) - 1).bit_length()

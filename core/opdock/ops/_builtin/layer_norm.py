@@ -15,7 +15,7 @@ from opdock.ops._op import Declaration
 class _LayerNorm(Norm):
     name = "layer_norm"
     centres = True
-    small = 1 << 16
+    small = 1 << 20
 
     def in_torch(
         self, x: Tensor, weight: Maybe, bias: Maybe, residual: Maybe, eps: float

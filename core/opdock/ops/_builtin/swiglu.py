@@ -15,7 +15,7 @@ from opdock.ops._op import Declaration
 
 class _Swiglu(Block):
     name = "swiglu"
-    small = 1 << 15
+    small = 1 << 17
     schema = "(Tensor gate, Tensor? up) -> Tensor"
     # Gives a gradient for each tensor that the forward op had.
     backward_schema = "(Tensor grad, Tensor gate, Tensor? up) -> Tensor[]"

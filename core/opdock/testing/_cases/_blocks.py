@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from opdock.ops._blocks._block import kernels_at_any_size
 from opdock.testing._cases import Case, Rivals
 from opdock.testing._cases._values import DTYPES, name_of, require_close, values
 
@@ -74,8 +75,9 @@ def block_cases(
 
 
 def check(op: str, form: Form, dtype: torch.dtype, device: torch.device) -> None:
-    call = Call(form, *_CHECKED, dtype, device)
-    ours = call.both(form.ours)
+    with kernels_at_any_size():
+        call = Call(form, *_CHECKED, dtype, device)
+        ours = call.both(form.ours)
     call.varied = [_exact(each).requires_grad_() for each in call.varied]
     call.fixed, call.grads = [*map(_exact, call.fixed)], [*map(_exact, call.grads)]
     for found, exact in zip(ours, call.both(form.torch), strict=True):

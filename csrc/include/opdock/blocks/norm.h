@@ -21,10 +21,7 @@ struct Norm {
     Pack total = filled(0);
     row.each([&](At at) OPDOCK_LAMBDA {
       Pack value = at.load(x[r]);
-      if (residual) {
-        at.store(input, value = value + at.load(residual[r]));
-        if (input.dtype != DType::f32) value = at.load(input);  // rounded, as the caller sees it
-      }
+      if (residual) value = at.store_sum(input, value, at.load(residual[r]));
       if (row.memo_reaches(at)) memo[at] = value;
       total = kCentres ? total + value : mad(value, value, total);
     });
