@@ -12,7 +12,19 @@ from opdock import _process  # noqa: F401  (notes which process imported opdock,
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from opdock import distributed, flops, gpu, host, integrations, io, ops, optim, remote, testing
+    from opdock import (
+        distributed,
+        flops,
+        gpu,
+        host,
+        integrations,
+        io,
+        nn,
+        ops,
+        optim,
+        remote,
+        testing,
+    )
     from opdock.accelerator import Accelerator, get_accelerator, set_accelerator, use_accelerator
     from opdock.errors import BackendUnavailableError, BuildError, OpdockError
     from opdock.extension._libraries import find_library
@@ -63,6 +75,7 @@ __all__ = [
     "integrations",
     "io",
     "load_extension",
+    "nn",
     "ops",
     "optim",
     "register_backend",
@@ -74,7 +87,7 @@ __all__ = [
 
 _SUBMODULES = (
     *("distributed", "flops", "gpu", "host", "integrations", "io"),
-    *("ops", "optim", "remote", "testing"),
+    *("nn", "ops", "optim", "remote", "testing"),
 )
 # Lightest first, so that a plugin which needs only the contract imports nothing else.
 _HOMES = ("errors", "hookspecs", "registry", "accelerator")
