@@ -22,6 +22,11 @@ import opdock.distributed
 from opdock.ops import _step
 from support.training import VISIBLE, make, randn
 
+# torch 2.6 gives these about its own code.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:TypedStorage is deprecated", "ignore:DTensor random operators may not"
+)
+
 
 @pytest.fixture(scope="module")
 def mesh():
@@ -35,6 +40,18 @@ def mesh():
 @pytest.fixture(autouse=True)
 def _native_only(monkeypatch, mesh):
     monkeypatch.setattr(_step, "values_of", lambda *_: pytest.fail("a reference ran"))
+
+
+@pytest.fixture(autouse=True)
+def _fsdp2_on_the_cpu(monkeypatch):
+    """In torch 2.6 it wants a stream's events, and an average that gloo lacks."""
+    if not hasattr(torch.cpu.Stream, "record_event"):
+        for name in ("record_event", "wait_event"):
+            monkeypatch.setattr(torch.cpu.Stream, name, lambda *_: torch.cpu.Event(), raising=False)
+        monkeypatch.setattr(
+            "torch.distributed.fsdp._fully_shard._fsdp_collectives._get_gradient_divide_factors",
+            lambda *_: (1, dist.get_world_size()),
+        )
 
 
 def network():
