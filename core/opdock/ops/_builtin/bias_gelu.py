@@ -17,7 +17,7 @@ _KERNELS = {"none": "opdock_bias_gelu", "tanh": "opdock_bias_gelu_tanh"}
 
 class _BiasGelu(Block):
     name = "bias_gelu"
-    small = 1 << 13
+    small = 1 << 15
     schema = "(Tensor x, Tensor? bias, str approximate) -> Tensor"
     # Gives the gradient of x, and with `sums` that of the bias.
     backward_schema = (
