@@ -150,14 +150,18 @@ def test_other_dtypes_subclasses_and_negated_views_take_the_reference(launches, 
 @each_op
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 def test_tracing_and_export_record_the_op(launches, op):
+    def function(x):
+        return getattr(ops, op)(x, *(x.chunk(2, -1) if op == "rotary_embedding" else ()))
+
     class Model(torch.nn.Module):
-        forward = staticmethod(of_first(op))
+        def forward(self, x):
+            return function(x)
 
     x, other = leaf(3, 8).detach(), leaf(3, 8).detach().cos()
     exported = torch.export.export(Model(), (x,))
     assert f"opdock.{op}" in str(exported.graph)
-    for recorded in (exported.module(), torch.jit.trace(Model.forward, x)):
-        assert torch.equal(recorded(other), Model.forward(other))
+    for recorded in (exported.module(), torch.jit.trace(function, x)):
+        assert torch.equal(recorded(other), function(other))
 
 
 @each_op
