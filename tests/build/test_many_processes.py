@@ -3,7 +3,7 @@ import signal
 
 from soak.kills import soak
 from support.building import program, write_kernel
-from support.programs import finish, script, wait_for
+from support.programs import finish, is_running, script, wait_for
 
 
 def run_together(site, tmp_path, source, count):
@@ -43,6 +43,7 @@ def test_a_killed_build_does_not_hang_the_next(site, tmp_path):
         first.kill()
         finish(first, -signal.SIGKILL)
         assert site.run(code, CXX=compiler).stdout == "built 1\n"
+        assert is_running(orphan)  # so the second build did not just outwait it
     finally:
         os.kill(orphan, signal.SIGKILL)
 
