@@ -30,6 +30,7 @@ _START = {
     "opdock": "import opdock; opdock.get_accelerator()",
     "deepspeed": "from deepspeed.accelerator import get_accelerator; get_accelerator()",
 }
+_OPS = {"opdock": "import opdock.ops", "deepspeed": "import deepspeed.ops.adam"}
 _LOAD = {
     "opdock": "assert opdock.get_accelerator().load_op('adam').native",
     "deepspeed": "get_accelerator().create_op_builder('CPUAdamBuilder').load(verbose=False)",
@@ -88,8 +89,8 @@ def plugins() -> None:
 
 
 def build() -> None:
-    def load(name: str, cache: str) -> float:
-        setup = f"import torch; {_START[name]}"
+    def load(name: str, cache: str, imports: str = "") -> float:
+        setup = f"import torch; {_START[name]}; {imports}"
         result = in_new_process(
             _LOAD[name], setup, OPDOCK_CACHE_DIR=cache, TORCH_EXTENSIONS_DIR=cache
         )
@@ -104,9 +105,12 @@ def build() -> None:
             seconds = in_new_process(work, OPDOCK_CACHE_DIR=cache)["seconds"]
             times = {"opdock": seconds, "deepspeed's CPU build": cold["deepspeed"]}
             show(f"opdock {' '.join(words)}", times, against(cold["deepspeed"] / seconds, 10))
-        rounds = [{name: load(name, cache) for name in _LOAD} for _ in range(7)]
-        warm = {name: statistics.median(each[name] for each in rounds) for name in _LOAD}
-        show("Warm load", warm, against(warm["deepspeed"] / warm["opdock"], 100))
+        for title, imports in (("Warm load, ops imported", _OPS), ("Warm load and import", {})):
+            rounds = [
+                {name: load(name, cache, imports.get(name, "")) for name in _LOAD} for _ in range(5)
+            ]
+            warm = {name: statistics.median(each[name] for each in rounds) for name in _LOAD}
+            show(title, warm, against(warm["deepspeed"] / warm["opdock"], 100))
 
 
 def step() -> None:

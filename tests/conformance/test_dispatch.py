@@ -52,3 +52,23 @@ def test_an_op_loaded_from_a_second_gpu_backend_keeps_its_kernel_on_every_card()
         assert opdock.ops.load("grad_norm", card).kernel == namesake.kernel
         loaded = opdock.get_accelerator("vendor").load_op("grad_norm", 0)
         assert loaded._for_device(card) == second.kernel
+
+
+def test_a_wrong_backward_kernel_fails_the_check():
+    forward = opdock.ops.load("swiglu")._op.reference
+
+    def kernel(*arguments):
+        return forward(*arguments)
+
+    right = opdock.ops.load("swiglu").kernel.backward
+    kernel.backward = lambda *arguments: [2 * each for each in right(*arguments)]
+
+    class Blocks(Vendor):
+        @opdock.hookimpl
+        def opdock_kernels(self):
+            return {"swiglu": kernel}
+
+    with opdock.register_backend("vendor", Blocks("cpu")):
+        outcomes = opdock.testing.check_backend("vendor", ops=["swiglu"])
+    (outcome,) = (each for each in outcomes if each.check == "op:swiglu")
+    assert "differ from float64" in outcome.found

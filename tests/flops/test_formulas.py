@@ -159,6 +159,25 @@ def test_our_adam_is_counted_and_undone(own_ops, decay, decoupled, amsgrad, each
     assert torch.equal(params[0], ones(10))
 
 
+@pytest.mark.parametrize(
+    ("name", "states", "each"), [("adagrad", 1, 9), ("lion", 1, 10), ("lamb", 2, 19)]
+)
+def test_our_other_optimizers_are_counted(name, states, each):
+    import opdock.ops
+
+    args = (*([ones(10)] for _ in range(2 + states)), [torch.zeros(())])
+    result = profile(getattr(opdock.ops, name), args, {"weight_decay": 0.1})
+    assert (result.flops, result.uncounted) == (10 * each, {})
+
+
+@pytest.mark.parametrize(("symmetric", "each"), [(True, 3 + 1), (False, 5 + 2)])
+def test_our_quantizer_is_counted(symmetric, each):
+    from opdock.ops import dequantize, quantize
+
+    result = profile(lambda x: dequantize(quantize(x, symmetric=symmetric)), (ones(300),))
+    assert (result.flops, result.uncounted) == (300 * each, {})
+
+
 @needs_higher_order
 @pytest.mark.parametrize(("taken", "macs"), [(True, 8), (False, 16)])
 def test_cond_counts_the_branch_that_is_taken(taken, macs):

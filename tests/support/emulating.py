@@ -42,7 +42,7 @@ def launches(done):
 
 def run_sanitized(stand_ins, folder, device, tests, ops):
     """On ROCm, under AddressSanitizer and UBSan."""
-    flags = "-fsanitize=address,undefined", "-fno-sanitize-recover", "-O0"
+    flags = "-fsanitize=address,undefined", "-fno-sanitize-recover"
     library = stand_ins.library("rocm", *flags, ops=ops)
     runtimes = [
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()

@@ -54,7 +54,8 @@ class StandIns:
             "cuda": lambda: in_packages("nvidia/*/include/cuda.h").parent,
             "rocm": lambda: in_packages("triton/backends/amd/include"),
         }[vendor]()
-        command = ["g++", "-std=c++17", "-O1", "-fPIC", "-ffp-contract=off", *flags, "-c"]
+        command = ["g++", "-std=c++17", "-fPIC", "-ffp-contract=off", *flags, "-c"]
+        command += ["-Dalways_inline="]  # builds several times sooner
         command += ['-DOPDOCK_DEVICE_HEADER="emulated_device.h"', "-D__HIP_PLATFORM_AMD__"]
         command += [f"-I{ROOT}/csrc/include", f"-I{SOURCES}", "-x", "c++"]
         sources = [each for each in sorted(kernels.glob("*.cu")) if not ops or each.stem in ops]

@@ -69,6 +69,9 @@ class _Witness:
         self._said: list[str] = []
         self._in_fork = ""
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._kernel, name)  # a block's kernel carries its `backward`
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         began = time.monotonic()
         with watching.speech() as said:
