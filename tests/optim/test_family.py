@@ -36,7 +36,12 @@ def test_lengths_around_the_vector_width_and_across_threads(native_only, kind, d
 def test_kernel_copy_and_reference_rows_share_a_group(kind):
     params = parameters([9], torch.float64) + parameters([40, 5])
     params[1:1] = [randn(80)[::2], randn((4, 6)).t()]
-    checked_steps(make(kind, params, max_grad_norm=2.0))
+    optimizer = make(kind, params, max_grad_norm=2.0)
+    for seed in range(3):
+        give_gradients(params, seed)
+        for param in params:  # a GPU squares in fp32, and the fp64 row needs the norm exactly
+            param.grad = param.grad.mul(64).round() / 64
+        checked_step(optimizer)
 
 
 @pytest.mark.parametrize(
