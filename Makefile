@@ -64,10 +64,12 @@ bench: .venv-cpu/.opdock .venv/.opdock hiprtc
 		.venv-cpu/bin/python benchmarks/$$name.py || exit; \
 	done
 
-dist: .venv/.dev
+dist:
+	$(PYTHON) -m venv .venv-dist
+	.venv-dist/bin/pip install build hatchling
 	rm -rf dist
 	for project in . $(PLUGINS); do \
-		OPDOCK_RELEASE=1 .venv/bin/python -m build --no-isolation --outdir dist $$project || exit; \
+		OPDOCK_RELEASE=1 .venv-dist/bin/python -m build --no-isolation --outdir dist $$project || exit; \
 	done
 
 .venv/.opdock: $(PROJECTS)

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 
 import pytest
 
@@ -178,6 +179,8 @@ HOSTS = {
 
 @pytest.mark.parametrize("host", HOSTS)
 def test_isolation_holds_in_a_program_that(site, tmp_path, host):
+    if host == "has lost its folder" and sys.version_info[:3] == (3, 13, 0):
+        pytest.skip("that release of Python cannot import socket there")
     site.install("crashes", MISDEEDS["segfaults"][0])
     show = "print(json.dumps({b.name: [b.state, b.reason] for b in opdock.backends()}))"
     done = site.run(f"import json, opdock; {HOSTS[host]}; {show}", cwd=tmp_path)

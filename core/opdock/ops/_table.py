@@ -36,14 +36,6 @@ class StepOptions(NamedTuple):
     def should_skip(self) -> bool:
         return self.skip is not None and bool(self.skip)
 
-    def for_rows(self, indices: list[int], device: torch.device | None = None) -> "StepOptions":
-        """For a table of some of the rows, in their order."""
-        rates = self.rate_factors
-        if rates is None:
-            return self
-        rates = rates if len(indices) == len(rates) else rates[indices]
-        return self._replace(rate_factors=rates.to(device))
-
 
 class TensorTable:
     """Columns of tensors on one device. Iterating gives each `Row`."""
