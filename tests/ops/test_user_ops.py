@@ -215,8 +215,8 @@ def test_an_artifact_pruned_between_finding_and_loading_is_built_again(
     monkeypatch.setenv("OPDOCK_CACHE_DIR", str(tmp_path))
     obtain, origins = opdock.build.Request.obtain, []
 
-    def obtain_and_lose_once(request):
-        artifact = obtain(request)
+    def obtain_and_lose_once(request, *options):
+        artifact = obtain(request, *options)
         origins.append(artifact.origin)
         if len(origins) == 1:
             artifact.path.unlink()
