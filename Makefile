@@ -3,6 +3,8 @@ PLUGINS := $(wildcard plugins/*)
 EDITABLE := -e . $(addprefix -e ,$(PLUGINS))
 PROJECTS := pyproject.toml hatch_build.py $(addsuffix /pyproject.toml,$(PLUGINS))
 PYTEST := -m pytest -n 2 --dist loadfile
+# As an installed package has it. Tests start many programs, and Python may be set to keep none.
+BYTECODE := -m compileall -q core plugins
 CPU_TORCH := torch==2.13.0
 
 .PHONY: run test test-cpu-torch test-gpu soak hiprtc hip-clang lint bench dist
@@ -13,10 +15,12 @@ run: .venv/.opdock
 	.venv/bin/opdock bench
 
 test: .venv/.dev $(if $(shell command -v micromamba),hiprtc hip-clang)
+	.venv/bin/python $(BYTECODE)
 	.venv/bin/python $(PYTEST)
 
 # The parts that touch torch, on an older release, and those that need DeepSpeed.
 test-cpu-torch: .venv-cpu/.opdock
+	.venv-cpu/bin/python $(BYTECODE)
 	.venv-cpu/bin/python $(PYTEST) -m "not slow" tests/accelerator tests/ops tests/optim tests/stored
 	.venv-cpu/bin/python $(PYTEST) tests/deepspeed_lane
 
@@ -55,9 +59,8 @@ lint: .venv/.dev
 	.venv/bin/lint-imports --no-logo
 	.venv/bin/mypy
 
-# Installed as users get it, with bytecode, so that start-up times are theirs.
 bench: .venv-cpu/.opdock .venv/.opdock hiprtc
-	.venv-cpu/bin/python -m compileall -q core plugins
+	.venv-cpu/bin/python $(BYTECODE)
 	CUDA_HOME=$$(echo $(CURDIR)/.venv/lib/*/site-packages/nvidia/cu[0-9]*) ROCM_PATH=$(CURDIR)/.tools/hip \
 		.venv-cpu/bin/python benchmarks/adam.py
 	for name in optimizers blocks quantize flatten extensions deepspeed_start; do \

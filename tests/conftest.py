@@ -30,6 +30,7 @@ def _private_environment(shared_folder):
         for name in list(os.environ):
             if name.startswith("OPDOCK_") or name in ("CXX", "LOCAL_RANK", "MAX_JOBS", *TOOLKITS):
                 patch.delenv(name)
+        patch.delenv("PYTEST_ADDOPTS", raising=False)  # some tests read the output of a pytest
         patch.setenv("OPDOCK_CACHE_DIR", str(shared_folder / "cache"))
         yield
 

@@ -1,5 +1,6 @@
 """Device-agnostic code, run on the CPU and, where there is one, on the GPU."""
 
+import ctypes
 import time
 
 import pytest
@@ -55,12 +56,14 @@ def test_events_without_timing_refuse_to_time(acc):
 
 
 def test_memory_figures_follow_a_tensor(acc):
+    ctypes.CDLL(None).malloc_trim(0)  # or the tensor may land in what earlier tests left resident
     acc.reset_peak_memory_stats()
     before = acc.memory_allocated()
     tensor = torch.ones(128 << 20, dtype=torch.uint8, device=acc.torch_device())
     assert acc.memory_reserved() - before > 100 << 20
     del tensor
     acc.empty_cache()
+    ctypes.CDLL(None).malloc_trim(0)
     assert acc.max_memory_allocated() - acc.memory_allocated() > 100 << 20
     acc.reset_peak_memory_stats()
     assert acc.max_memory_allocated() - acc.memory_allocated() < 20 << 20

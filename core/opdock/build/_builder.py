@@ -11,6 +11,8 @@ from opdock.build import _cache, _inputs
 from opdock.errors import BuildError
 from opdock.hookspecs import Device, Recipe, Sources, Unavailable
 
+_PROBES_AT_ONCE = 16
+
 
 class Artifact(NamedTuple):
     path: Path
@@ -53,7 +55,18 @@ class Request:
         # What a bundle must have been built from. A user's op is launched the same way by every
         # opdock, so a change to our headers does not outdate its bundles.
         self.fingerprint = _inputs.source_digest(sources) if "::" in op else self._content
+        self._recipes: Sequence[Recipe] | Unavailable | None = None
         self._title = f"{op} for {backend.name} ({self.target})"
+
+    @staticmethod
+    def plan_together(requests: Sequence["Request"]) -> None:
+        """Get one backend's recipes at once. A probe of its own for each would take seconds."""
+        for first in range(0, len(requests), _PROBES_AT_ONCE):
+            some = requests[first : first + _PROBES_AT_ONCE]
+            calls = [{"sources": each._sources, "target": each.target} for each in some]
+            answers = registry.ask_each(some[0].backend.name, "opdock_recipes", calls)
+            for request, answer in zip(some, answers, strict=True):
+                request._recipes = answer
 
     def look_up(self) -> Artifact | None:
         """What `obtain` would find without building. The plugin stays out of this process."""
@@ -80,7 +93,7 @@ class Request:
         folder = cache and _cache.op_folder(cache, name, self.backend.provider, self.op)
         # An entry shows that this plugin's hook has passed in a probe, so no probe need be started.
         isolated = isolated or folder is None or not _cache.has_built(folder)
-        answer = registry.ask(
+        answer = self._recipes or registry.ask(
             name, "opdock_recipes", isolated=isolated, sources=self._sources, target=self.target
         )
         jobs = []

@@ -47,7 +47,9 @@ def plan(
     if not chosen:
         raise BuildError(f"{backend.name} has no default target.", fix="name one with --arch")
     names = dict.fromkeys(ops or sources)
-    return [Request(backend, *sources[op], target) for op in names for target in chosen]
+    requests = [Request(backend, *sources[op], target) for op in names for target in chosen]
+    Request.plan_together(requests)
+    return requests
 
 
 def build_all(requests: Sequence[Request]) -> Iterator[tuple[Request, Artifact]]:

@@ -1,8 +1,11 @@
 """Gathers the report as plain data. It imports no torch and no plugin, and builds nothing."""
 
+import contextlib
 import dataclasses
+import itertools
 import os
 import platform
+from collections.abc import Iterator
 from typing import Any
 
 import opdock
@@ -104,11 +107,8 @@ def _ask_more(
             answers["libraries"] = registry.ask(backend.name, "opdock_libraries") or {}
             targets = {device.arch: device for device in backend.detection.devices}
             theirs = {op: by[backend.name] for op, by in published.items() if backend.name in by}
-            answers["ops"] = [
-                {"name": name, "target": target, **_op_status(backend, name, sources, device)}
-                for name, sources in {**theirs, **backend.kernels}.items()
-                for target, device in targets.items()
-            ]
+            kernels = {**theirs, **backend.kernels}
+            answers["ops"] = _ops(backend, kernels, list(targets.values()))
             if toolchains and all(each.rejected for each in toolchains):
                 for op in answers["ops"]:
                     if op["status"] == "not built":
@@ -120,13 +120,27 @@ def _ask_more(
     return answers
 
 
-def _op_status(
-    backend: registry.Backend, name: str, sources: Sources | None, device: Device
-) -> dict[str, str]:
-    if sources is None:
-        return {"status": "plugin", "reason": "", "fix": ""}
+def _ops(
+    backend: registry.Backend, kernels: dict[str, Sources | None], devices: list[Device]
+) -> list[dict[str, str]]:
+    rows, requests = [], []
+    for (name, sources), device in itertools.product(kernels.items(), devices):
+        row = {"name": name, "target": device.arch, "status": "plugin", "reason": "", "fix": ""}
+        rows.append(row)
+        if sources is not None:
+            with _noting_failure(row):
+                requests.append((row, build.Request(backend, name, sources, device)))
+    build.Request.plan_together([request for _, request in requests])
+    for row, request in requests:
+        with _noting_failure(row):
+            artifact = request.look_up()
+            row["status"] = artifact.origin if artifact else "not built"
+    return rows
+
+
+@contextlib.contextmanager
+def _noting_failure(row: dict[str, str]) -> Iterator[None]:
     try:
-        artifact = build.Request(backend, name, sources, device).look_up()
+        yield
     except opdock.BuildError as error:
-        return {"status": "reference", "reason": error.found, "fix": error.fix}
-    return {"status": artifact.origin if artifact else "not built", "reason": "", "fix": ""}
+        row.update(status="reference", reason=error.found, fix=error.fix)

@@ -6,6 +6,7 @@ from opdock.registry._discovery import Entry, find_entries
 from opdock.registry._registry import (
     Registration,
     ask,
+    ask_each,
     backend,
     backend_for,
     backends,
@@ -24,6 +25,7 @@ __all__ = [
     "Entry",
     "Registration",
     "ask",
+    "ask_each",
     "backend",
     "backend_for",
     "backends",

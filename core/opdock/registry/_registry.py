@@ -132,24 +132,32 @@ def backend_for(device_type: str) -> Backend | None:
 
 def ask(name: str, hook: str, /, *, isolated: bool = True, **arguments: Any) -> Any:
     """Call one hook of one backend. A fault marks the backend broken, and raises."""
+    return ask_each(name, hook, [arguments], isolated)[0]
+
+
+def ask_each(
+    name: str, hook: str, calls: Sequence[dict[str, Any]], isolated: bool = True
+) -> list[Any]:
+    """The same for several sets of arguments, whose probes then share one interpreter."""
     with _lock():
         slot = _slot(name)
         if slot.name in _settings.disabled_backends():
             raise slot.disabled().error()
     if slot is _catalog().generic:
-        return None
-    output = ""
+        return [None] * len(calls)
+    output, results = "", []
     try:
         if not isolated or slot.local is not None:
-            return slot.plugin().call(hook, arguments)
-        (answer,) = ask_apart([slot.question(hook, flatten(arguments))])
-        output = answer.output
-        if answer.fault is not None:
-            raise Fault(answer.fault)
-        with guarded(hook):
-            return conform_result(hook, answer.value)
+            return [slot.plugin().call(hook, arguments) for arguments in calls]
+        for answer in ask_apart([slot.question(hook, flatten(arguments)) for arguments in calls]):
+            output = answer.output
+            if answer.fault is not None:
+                raise Fault(answer.fault)
+            with guarded(hook):
+                results.append(conform_result(hook, answer.value))
     except Fault as fault:
         raise slot.mark_broken(str(fault), output=output).error() from fault.__cause__
+    return results
 
 
 def _plugin_slots() -> dict[str, Slot]:

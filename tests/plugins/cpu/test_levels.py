@@ -103,7 +103,8 @@ def test_x86_levels_agree(tmp_path, expected, compiler, level):
 @pytest.mark.slow
 def test_sixteen_lanes_agree_under_sanitizers(tmp_path, expected):
     """AVX-512's width in portable code, for hosts that cannot run AVX-512 itself."""
-    flags = ["-DOPDOCK_PORTABLE=16", "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover"]
+    flags = ["-DOPDOCK_PORTABLE=16", "-fsanitize=address,undefined", "-fno-sanitize-recover"]
+    flags += ["-O0", "-Dalways_inline="]  # builds several times sooner
     assert_agree(drive(tmp_path, "g++", [*flags, "-Wno-psabi"]), expected)
 
 
