@@ -98,6 +98,9 @@ def build() -> None:
 
     with tempfile.TemporaryDirectory() as cache:
         cold = {name: load(name, cache) for name in _LOAD}
+        # A build of one second feels the machine's noise, which one of forty averages out.
+        again = [load("opdock", f"{cache}/again/{index}") for index in range(4)]
+        cold["opdock"] = statistics.median([cold["opdock"], *again])
         show("Cold build of Adam", cold, against(cold["deepspeed"] / cold["opdock"], 20))
         for backend, target in (("cuda", "9.0"), ("rocm", "gfx942")):
             words = ["build", "adam", "--backend", backend, "--arch", target]

@@ -142,7 +142,9 @@ __attribute__((noinline)) void update_piece(const Maths maths, const Piece<Maths
   if (update_if_it_is<DType::f32, DType::f32, false>(maths, piece, count) ||
       update_if_it_is<DType::bf16, DType::bf16, false>(maths, piece, count) ||
       update_if_it_is<DType::bf16, DType::bf16, true>(maths, piece, count) ||
-      update_if_it_is<DType::bf16, DType::f32, false>(maths, piece, count))
+      update_if_it_is<DType::bf16, DType::f32, false>(maths, piece, count) ||
+      update_if_it_is<DType::f16, DType::f16, false>(maths, piece, count) ||
+      update_if_it_is<DType::f16, DType::f32, false>(maths, piece, count))
     return;
   for (i64 i = 0; i < count; i += kStride) update_stride(maths, piece, i);
 }

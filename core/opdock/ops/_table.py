@@ -75,9 +75,11 @@ class TensorTable:
 
     def pack(self) -> "TensorTable":
         """Fill the arrays that native kernels read."""
-        rows = list(self)
-        self.ends = array("q", accumulate(row.grad.numel() for row in rows))
-        self.kinds = array("Q", map(_kind, rows))
+        rows = len(self)
+        params = self.written[:rows] or self.grads
+        states = self.written[2 * rows : 3 * rows] or params
+        self.ends = array("q", accumulate(map(Tensor.numel, self.grads)))
+        self.kinds = array("Q", map(_kind, params, self.grads, states, self.places))
         self.grad_addresses = array("Q", map(Tensor.data_ptr, self.grads))
         self.written_addresses = array("Q", map(Tensor.data_ptr, self.written))
         self.launch_rows: dict[int, array[int]] = {}  # kept for a GPU's launches, by width
@@ -98,8 +100,8 @@ def written_by(row: Row) -> tuple[Tensor, ...]:
     return () if row.step is None else (row.param, row.step, *row.states)
 
 
-def _kind(row: Row) -> int:
+def _kind(param: Tensor, grad: Tensor, state: Tensor, place: int) -> int:
     """RowKind in opdock/multi_tensor.h."""
-    state = row.states[0] if row.states else row.param
-    param, grad, kept = (NATIVE_DTYPES[each.dtype] for each in (row.param, row.grad, state))
-    return param | grad << 8 | kept << 16 | (row.place & 0xFFFFFFFF) << 32
+    code = NATIVE_DTYPES
+    dtypes = code[param.dtype] | code[grad.dtype] << 8 | code[state.dtype] << 16
+    return dtypes | (place & 0xFFFFFFFF) << 32

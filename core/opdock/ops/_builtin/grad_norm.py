@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdock.ops import _library, _step
+from opdock.ops import _library, _step, _tensors
 from opdock.ops._batch import KernelFor
 from opdock.ops._op import Declaration, Kernel, is_traced
 from opdock.ops._table import TensorTable
@@ -37,8 +37,25 @@ def root_of_sum(squares: Sequence[Tensor]) -> Tensor:
     return total.sqrt()
 
 
+def _lie_ready(grads: object) -> bool:
+    if not isinstance(grads, list | tuple) or set(map(type, grads)) != {Tensor}:
+        return False
+    return len({grad.device for grad in grads}) == 1 and all(
+        grad.dtype in _tensors.NATIVE_DTYPES
+        and grad.layout == torch.strided
+        and not (grad.is_nested or grad.is_neg())
+        and _tensors.is_plain(grad)
+        and grad.is_contiguous()
+        and _tensors.has_memory(grad, grad.nbytes)
+        for grad in grads
+    )
+
+
 def _call(kernel_for: KernelFor, grads: Sequence[Tensor]) -> Tensor:
     with torch.no_grad():
+        if _lie_ready(grads):  # the usual case, for which sorting rows would cost more than reading
+            table = TensorTable(grads, (), range(len(grads))).pack()
+            return root_of_sum([kernel_for(table.device)(table)]).float()
         return root_of_sum(_step.work_of_lists(grads, {}).squares(kernel_for, _reference)).float()
 
 
