@@ -56,3 +56,19 @@ def test_an_address_that_is_no_cluster_s_is_refused(project, address):
     done = project.run("--run", "true", "--dry-run")
     assert done.returncode == 1
     assert "ray://HEAD:10001" in done.stderr
+
+
+def test_a_client_server_that_dies_at_its_start_is_tried_again_but_not_for_ever():
+    from unittest.mock import Mock
+
+    from opdock.remote.runners.ray import _join
+
+    died = ConnectionAbortedError("RuntimeError: Starting Ray client server failed. See ...")
+    ray = Mock(init=Mock(side_effect=[died, None]))
+    _join(ray, "an address")
+    assert ray.init.call_count == 2
+    for error, calls in ((died, 3), (ConnectionAbortedError("wrong token"), 1)):
+        ray = Mock(init=Mock(side_effect=error))
+        with pytest.raises(ConnectionAbortedError):
+            _join(ray, "an address")
+        assert ray.init.call_count == calls

@@ -75,7 +75,7 @@ def _address() -> str:
 def _connect(ray: Any, address: str) -> None:
     try:
         _knock(ray, address)
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        _join(ray, address)
     except Exception as error:
         where = "on this machine" if address == "auto" else f"at {address}"
         raise OpdockError(
@@ -83,6 +83,16 @@ def _connect(ray: Any, address: str) -> None:
             found=describe_exception(error),
             fix=f"{_ADDRESS_FIX}\nuse the cluster's token, and its versions of Ray and Python",
         ) from error
+
+
+def _join(ray: Any, address: str, tries: int = 3) -> None:
+    try:
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except ConnectionAbortedError as error:
+        # The head starts a process for each client, which now and then dies at once.
+        if tries == 1 or "Starting Ray client server failed" not in str(error):
+            raise
+        _join(ray, address, tries - 1)
 
 
 def _knock(ray: Any, address: str) -> None:
