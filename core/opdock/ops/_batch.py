@@ -7,7 +7,7 @@ costs more than a small kernel does, so a batch can be used again while `rebind`
 import functools
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
@@ -16,10 +16,9 @@ from torch import Tensor
 from opdock.errors import OpdockError
 from opdock.ops import _rows, _tensors
 from opdock.ops._loading import note_fallback
-from opdock.ops._op import Kernel
+from opdock.ops._op import Kernel, KernelFor
 from opdock.ops._table import Row, StepOptions, TensorTable, some_rows, written_by
 
-KernelFor = Callable[[torch.device], Kernel]
 _address = Tensor.data_ptr
 
 

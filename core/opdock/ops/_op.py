@@ -14,6 +14,7 @@ from opdock.hookspecs import Sources
 from opdock.ops import _builtin
 
 Kernel = Callable[..., Any]
+KernelFor = Callable[[torch.device], Kernel]
 
 BUILT_IN = tuple(
     each.name for each in pkgutil.iter_modules(_builtin.__path__) if not each.name.startswith("_")

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from opdock.ops import _library, _step
-from opdock.ops._batch import KernelFor, Work
-from opdock.ops._op import Kernel, is_traced
+from opdock.ops._batch import Work
+from opdock.ops._op import Kernel, KernelFor, is_traced
 from opdock.ops._table import StepOptions, TensorTable
 
 P = ParamSpec("P")

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from opdock.errors import OpdockError
-from opdock.ops._batch import Batch, KernelFor
-from opdock.ops._op import Kernel
+from opdock.ops._batch import Batch
+from opdock.ops._op import Kernel, KernelFor
 from opdock.ops._rows import Label
 from opdock.ops._table import Row, StepOptions, TensorTable
 

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from opdock.ops import _shards, _sparse
-from opdock.ops._batch import Batch, KernelFor, Work, in_row_order
-from opdock.ops._op import Kernel
+from opdock.ops._batch import Batch, Work, in_row_order
+from opdock.ops._op import Kernel, KernelFor
 from opdock.ops._rows import Label, elementwise, options_for
 from opdock.ops._table import StepOptions, TensorTable, some_rows
 

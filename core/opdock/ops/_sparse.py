@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from opdock.ops import _rows
-from opdock.ops._batch import Batch, KernelFor
-from opdock.ops._op import Kernel
+from opdock.ops._batch import Batch
+from opdock.ops._op import Kernel, KernelFor
 from opdock.ops._table import Row, StepOptions, TensorTable
 
 

@@ -13,10 +13,9 @@ from opdock import registry
 from opdock.hookspecs import Sources
 from opdock.ops import _tensors
 from opdock.ops._autograd import differentiate_by
-from opdock.ops._batch import KernelFor
 from opdock.ops._launch import Launcher
 from opdock.ops._loading import load
-from opdock.ops._op import Declaration, Kernel, declared, is_traced
+from opdock.ops._op import Declaration, Kernel, KernelFor, declared, is_traced
 
 # Lets a `LoadedOp` go through torch's dispatcher and still run its own kernel.
 _chosen: ContextVar[tuple[str, KernelFor] | None] = ContextVar("opdock_kernel", default=None)

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from opdock.ops._batch import KernelFor, Work
+from opdock.ops._batch import Work
 from opdock.ops._builtin.lamb import OP, LambOptions, lamb_options, step_with_trust
+from opdock.ops._op import KernelFor
 from opdock.ops._table import StepOptions
 from opdock.optim._optimizer import MultiTensorOptimizer
 

@@ -13,10 +13,10 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from opdock.ops import _step
-from opdock.ops._batch import KernelFor, Work
+from opdock.ops._batch import Work
 from opdock.ops._builtin import grad_norm
 from opdock.ops._library import dispatcher
-from opdock.ops._op import Declaration
+from opdock.ops._op import Declaration, KernelFor
 from opdock.ops._table import StepOptions
 from opdock.optim import _checkpoint
 from opdock.optim._group import EXTRAS, GroupWork, Needs

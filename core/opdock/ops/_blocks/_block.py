@@ -13,9 +13,8 @@ from torch import Tensor
 
 from opdock.ops import _library
 from opdock.ops._blocks._routes import Route, can_be_addressed, route
-from opdock.ops._op import Kernel, is_traced
+from opdock.ops._op import Kernel, KernelFor, is_traced
 
-KernelFor = Callable[[torch.device], Kernel]
 Tensors = Sequence[Tensor | None]
 Gradients = tuple[Tensor | None, ...]
 

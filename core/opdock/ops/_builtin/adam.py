@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from opdock.ops import _optimizer_op, _step
-from opdock.ops._batch import KernelFor
-from opdock.ops._op import Declaration
+from opdock.ops._op import Declaration, KernelFor
 from opdock.ops._table import StepOptions, TensorTable
 
 

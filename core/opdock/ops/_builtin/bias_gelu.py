@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from opdock.ops._blocks import _checks
-from opdock.ops._blocks._block import Block, Gradients, KernelFor, column_total, result, widened
+from opdock.ops._blocks._block import Block, Gradients, column_total, result, widened
 from opdock.ops._blocks._launch import Kernels, empty, totals
-from opdock.ops._op import Declaration
+from opdock.ops._op import Declaration, KernelFor
 
 _KERNELS = {"none": "opdock_bias_gelu", "tanh": "opdock_bias_gelu_tanh"}
 

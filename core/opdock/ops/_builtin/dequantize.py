@@ -8,11 +8,9 @@ import torch
 from torch import Tensor
 
 from opdock.ops import _library, _tensors
-from opdock.ops._op import Declaration, Kernel, is_traced
+from opdock.ops._op import Declaration, Kernel, KernelFor, is_traced
 from opdock.ops._packing import _format, _native, _reference
 from opdock.ops._packing._quantized import Quantized
-
-KernelFor = Callable[[torch.device], Kernel]
 
 
 def _empty_values(

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from opdock.ops import _library, _step, _tensors
-from opdock.ops._batch import KernelFor
-from opdock.ops._op import Declaration, Kernel, is_traced
+from opdock.ops._op import Declaration, Kernel, KernelFor, is_traced
 from opdock.ops._table import TensorTable
 
 

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from opdock.ops import _optimizer_op, _step
-from opdock.ops._batch import KernelFor, Work
+from opdock.ops._batch import Work
 from opdock.ops._builtin.grad_norm import sum_of_squares
-from opdock.ops._op import Declaration, Kernel
+from opdock.ops._op import Declaration, Kernel, KernelFor
 from opdock.ops._table import StepOptions, TensorTable
 
 

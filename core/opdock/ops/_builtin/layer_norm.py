@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from opdock.ops._blocks import _checks
-from opdock.ops._blocks._block import KernelFor, result, widened
+from opdock.ops._blocks._block import result, widened
 from opdock.ops._blocks._norm import Maybe, Norm, NormKernels
-from opdock.ops._op import Declaration
+from opdock.ops._op import Declaration, KernelFor
 
 
 class _LayerNorm(Norm):

@@ -6,9 +6,8 @@ from typing import Any, overload
 from torch import Tensor
 
 from opdock.ops._blocks import _checks
-from opdock.ops._blocks._block import KernelFor
 from opdock.ops._blocks._norm import Norm, NormKernels
-from opdock.ops._op import Declaration
+from opdock.ops._op import Declaration, KernelFor
 
 
 class _RmsNorm(Norm):

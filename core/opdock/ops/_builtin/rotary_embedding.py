@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from opdock.ops._blocks import _checks
-from opdock.ops._blocks._block import Block, Gradients, KernelFor, result, widened
+from opdock.ops._blocks._block import Block, Gradients, result, widened
 from opdock.ops._blocks._launch import Kernels, empty, nested
-from opdock.ops._op import Declaration
+from opdock.ops._op import Declaration, KernelFor
 
 
 class _Rotary(Block):

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from opdock.ops._blocks import _checks
-from opdock.ops._blocks._block import Block, Gradients, KernelFor, result, widened
+from opdock.ops._blocks._block import Block, Gradients, result, widened
 from opdock.ops._blocks._launch import Kernels, empty
-from opdock.ops._op import Declaration
+from opdock.ops._op import Declaration, KernelFor
 
 
 class _Swiglu(Block):
