@@ -8,6 +8,7 @@ import torch
 
 import opdock
 from opdock import build, gpu, registry
+from opdock.gpu._driver import Module
 from opdock.ops import _host
 from opdock.ops._builtin import adam
 from support import emulated
@@ -22,7 +23,7 @@ def norm_module(target=None):
     backend = registry.backend("cpu")
     target = target or backend.detection.devices[0]
     artifact = build.Request(backend, "grad_norm", backend.kernels["grad_norm"], target).obtain()
-    return gpu.Module("grad_norm", emulated.plugin.opdock_gpu_driver(), artifact.path)
+    return Module("grad_norm", emulated.plugin.opdock_gpu_driver(), artifact.path)
 
 
 def sum_of_squares(module, device):

@@ -1,11 +1,8 @@
 """Both plugins, each in a real probe, against its stand-in driver."""
 
 import json
-import sys
 
 import pytest
-
-from opdock import gpu
 
 CARDS = {"cuda": "sm_70 sm_86 sm_90", "rocm": "gfx906 gfx1100 gfx942:sramecc+:xnack-"}
 MASK = {"cuda": "CUDA_VISIBLE_DEVICES", "rocm": "HIP_VISIBLE_DEVICES"}
@@ -198,9 +195,3 @@ def test_no_driver_is_silent_and_a_damaged_one_is_not(site, tmp_path):
     (tmp_path / "libcuda.so.1").write_text("cut short")
     damaged = json.loads(site.run(DESCRIBE, LD_LIBRARY_PATH=tmp_path).stdout)["cuda"]
     assert (damaged["state"], "cannot be loaded" in damaged["reason"]) == ("broken", True)
-
-
-def test_a_library_that_ends_its_process_gives_no_version():
-    assert (
-        gpu.library_version(["a", "b"], lambda path: "1.2" if path == "b" else sys.exit()) == "1.2"
-    )

@@ -1,51 +1,37 @@
-"""What GPU plugins share: loading and launching, runtime compilers, and searching for them.
+"""What GPU plugins share: launching, answers to the hooks, and asking tools and libraries.
 
-Nothing here imports torch or names a vendor's library.
+Nothing here imports torch or names a vendor's library. docs/gpu.md describes each name.
 """
 
-from opdock.gpu._child import ChildFailed, output_of
+from opdock.gpu._child import ChildFailed, library_version, output_of
 from opdock.gpu._compilers import (
     Compiler,
-    check_targets,
-    describe,
     recipes,
     runtime_compile_command,
-    split_targets,
+    targets,
+    toolchains,
+    vet_compilers,
 )
-from opdock.gpu._driver import Driver, DriverError, Module
-from opdock.gpu._plugin import (
-    detection,
-    kernel_sources,
-    library_version,
-    mapped_library,
-    mask_entries,
-    nccl_version,
-    triton_capability,
-    wrong_torch,
-)
-from opdock.gpu._search import against_torch, matches, without_repeats
+from opdock.gpu._detection import detection, wrong_torch
+from opdock.gpu._driver import Driver, DriverError
+from opdock.gpu._driver import Module as Module  # for opdock.ops; it is not public
+from opdock.gpu._search import find_files, kernel_sources, mapped_library
 
 __all__ = [
     "ChildFailed",
     "Compiler",
     "Driver",
     "DriverError",
-    "Module",
-    "against_torch",
-    "check_targets",
-    "describe",
     "detection",
+    "find_files",
     "kernel_sources",
     "library_version",
     "mapped_library",
-    "mask_entries",
-    "matches",
-    "nccl_version",
     "output_of",
     "recipes",
     "runtime_compile_command",
-    "split_targets",
-    "triton_capability",
-    "without_repeats",
+    "targets",
+    "toolchains",
+    "vet_compilers",
     "wrong_torch",
 ]

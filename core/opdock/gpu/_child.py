@@ -7,10 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opdock._text import decode, describe_exception, describe_exit
+from opdock.errors import OpdockError
+
+_TOOL_SECONDS = 20
 
 
-class ChildFailed(Exception):
-    """The question could not be answered. The message says why."""
+class ChildFailed(OpdockError):
+    """A tool, or a question put in a fork, gave no answer. The message says why."""
 
 
 def in_child(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -33,7 +36,10 @@ def in_child(function: Callable[..., Any], *arguments: Any) -> Any:
     os.close(writer)
     with open(reader, "rb") as answers:
         line = answers.readline()
-    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    try:
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    except ChildProcessError:  # SIGCHLD is ignored here, so the status is lost
+        status = 0
     if not line:
         raise ChildFailed(f"loading it {describe_exit(status)}")
     answer = json.loads(line)
@@ -42,19 +48,34 @@ def in_child(function: Callable[..., Any], *arguments: Any) -> Any:
     return answer["value"]
 
 
+def library_version(paths: Sequence[str], read: Callable[[str], str]) -> str | None:
+    """Apply `read`, in a fork, to the first of these libraries that answers."""
+    for path in paths:
+        try:
+            return str(in_child(read, path))
+        except ChildFailed:
+            continue
+    return None
+
+
 def output_of(command: Sequence[str]) -> str:
-    """All that a tool prints. Raises `ChildFailed` with its first error if it fails."""
+    """All that a tool prints. Raises `ChildFailed` if it fails, hangs or cannot start."""
     import subprocess
 
-    done = subprocess.run(
-        command,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        env={**os.environ, "LC_ALL": "C"},
-        timeout=20,
-        check=False,
-    )
+    try:
+        done = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env={**os.environ, "LC_ALL": "C"},
+            timeout=_TOOL_SECONDS,
+            check=False,
+        )
+    except OSError as error:
+        raise ChildFailed(f"it cannot be started: {error.strerror}") from None
+    except subprocess.TimeoutExpired:
+        raise ChildFailed(f"it gave no answer in {_TOOL_SECONDS} s") from None
     text = decode(done.stdout)
     if done.returncode:
         lines = text.splitlines() or [""]

@@ -1,23 +1,23 @@
 """From a vendor's list of compilers to the answers of the build hooks."""
 
 import os
-import re
 import sys
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 from opdock.gpu._child import ChildFailed, in_child
 from opdock.hookspecs import Recipe, Sources, Step, Toolchain, Unavailable
 
 
-class Compiler(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Compiler:
     """A candidate, as its files describe it. A plugin lists them best first."""
 
     name: str
     path: str
     found: str  # how
     version: tuple[int, ...] = ()  # empty if only starting it would tell
-    rejected: str = ""
+    rejected: str = ""  # why it cannot be used; empty if it can
 
     @property
     def title(self) -> str:
@@ -29,8 +29,33 @@ class Compiler(NamedTuple):
 Examine = Callable[[Compiler], tuple[Sequence[int], Sequence[str]]]
 
 
+def vet_compilers(
+    named: Sequence[Compiler], others: Sequence[Compiler], *, built_for: str | None, variable: str
+) -> list[Compiler]:
+    """List those that the user named in `variable`, then the others, and each file once.
+
+    One of the others is rejected if its major version is not the one that torch was `built_for`.
+    """
+    first: dict[str, Compiler] = {}
+    for compiler in (*named, *(_against_torch(each, built_for, variable) for each in others)):
+        first.setdefault(os.path.realpath(compiler.path), compiler)
+    return list(first.values())
+
+
+def _against_torch(compiler: Compiler, built_for: str | None, variable: str) -> Compiler:
+    if compiler.rejected or not (compiler.version and built_for):
+        return compiler
+    if str(compiler.version[0]) == built_for.partition(".")[0]:
+        return compiler
+    return replace(
+        compiler,
+        rejected=f"it is version {compiler.version[0]}, and torch was built for {built_for}; "
+        f"name it in {variable} to use it all the same",
+    )
+
+
 def runtime_compile_command(
-    compiler: Compiler, product: str, source: str, output: str, preload: str = ""
+    compiler: Compiler, *, product: str, source: str, output: str, preload: str = ""
 ) -> list[str]:
     """The compiler's name is the prefix of its functions. Its options may be appended."""
     script = os.path.join(os.path.dirname(__file__), "_rtc.py")
@@ -41,11 +66,12 @@ def runtime_compile_command(
 def recipes(
     compilers: Sequence[Compiler],
     sources: Sources,
+    *,
     step: Callable[[Compiler, str], Step],
     needs_runtime: Callable[[Compiler], Sequence[int]],
     fix: str,
 ) -> list[Recipe] | Unavailable:
-    """A recipe for each usable compiler. `step` compiles one source file."""
+    """For `opdock_recipes`: one for each usable compiler. `step` compiles one source file."""
     if len(sources.files) != 1:
         return Unavailable(
             reason=f"device code is built from one file, not {len(sources.files)}",
@@ -75,13 +101,14 @@ def _examined(compiler: Compiler, examine: Examine) -> tuple[Compiler, Sequence[
     if compiler.rejected:
         return compiler, ()
     try:
-        version, targets = in_child(examine, compiler)
+        version, listed = in_child(examine, compiler)
     except ChildFailed as error:
-        return compiler._replace(rejected=str(error)), ()
-    return compiler._replace(version=tuple(version)), targets
+        return replace(compiler, rejected=str(error)), ()
+    return replace(compiler, version=tuple(version)), listed
 
 
-def describe(compilers: Sequence[Compiler], examine: Examine) -> list[Toolchain]:
+def toolchains(compilers: Sequence[Compiler], *, examine: Examine) -> list[Toolchain]:
+    """For `opdock_toolchains`: start each compiler, and say what it is or why it is rejected."""
     return [
         Toolchain(
             name=each.name,
@@ -94,38 +121,34 @@ def describe(compilers: Sequence[Compiler], examine: Examine) -> list[Toolchain]
     ]
 
 
-def split_targets(text: str) -> list[str]:
-    """Split a list as people type it: any of `;`, `,` and space, with stray quotes."""
-    return re.findall(r"[^\s;,'\"\[\]]+", re.sub(r"\s*\+\s*(?=PTX)", "+", text, flags=re.I))
-
-
-def check_targets(
+def targets(
     compilers: Sequence[Compiler],
-    examine: Examine,
     wanted: Sequence[str],
+    *,
     defaults: Sequence[str],
+    examine: Examine,
+    listed_as: Callable[[str], str],
     fix: str,
-    plain: Callable[[str], str] = str,
 ) -> list[str] | Unavailable:
-    """Return `wanted` if each can be built; if none is wanted, the `defaults` that can.
+    """For `opdock_targets`: `wanted` if each can be built; with none, the `defaults` that can.
 
-    `plain` gives the name under which a compiler would list a target.
+    `listed_as` gives the name under which a compiler would list a target.
     """
     seen, offers = [], {}
     missing = list(wanted)
     for candidate in compilers:
-        compiler, targets = _examined(candidate, examine)
+        compiler, listed = _examined(candidate, examine)
         seen.append(compiler)
         if compiler.rejected:
             continue
-        offers[compiler.title] = targets
-        missing = [target for target in missing if plain(target) not in targets]
-        chosen = list(wanted or (target for target in defaults if plain(target) in targets))
+        offers[compiler.title] = listed
+        missing = [target for target in missing if listed_as(target) not in listed]
+        chosen = list(wanted or (target for target in defaults if listed_as(target) in listed))
         if chosen and not missing:
             return chosen
     if not offers:
         return Unavailable(reason=_none_usable(seen), fix=fix)
     lines = [f"no compiler here can target {', '.join(missing or defaults)}"]
-    lines += [f"{title} can target {', '.join(targets)}" for title, targets in offers.items()]
+    lines += [f"{title} can target {', '.join(listed)}" for title, listed in offers.items()]
     lines += [f"{each.path} is not used: {each.rejected}" for each in seen if each.rejected]
     return Unavailable(reason="\n".join(lines), fix=f"choose among those targets, or {fix}")

@@ -1,33 +1,32 @@
-"""Steps of a search for compilers and libraries."""
+"""Finds kernels and libraries by their files."""
 
 import glob
 import os
-from collections.abc import Iterable
 
-from opdock.gpu._compilers import Compiler
+from opdock.hookspecs import Sources
 
 
-def matches(root: str, *patterns: str) -> list[str]:
-    """Paths below `root`, which is itself no pattern."""
+def find_files(root: str, *patterns: str) -> list[str]:
+    """Paths below `root`, which is itself no pattern: by pattern, and then by name."""
     base = glob.escape(root)
     return [path for each in patterns for path in sorted(glob.glob(os.path.join(base, each)))]
 
 
-def without_repeats(compilers: Iterable[Compiler]) -> list[Compiler]:
-    """Keep the first of several names for one file."""
-    first: dict[str, Compiler] = {}
-    for compiler in compilers:
-        first.setdefault(os.path.realpath(compiler.path), compiler)
-    return list(first.values())
+def kernel_sources(folder: str) -> dict[str, Sources]:
+    """For `opdock_kernels`: each file `NAME.cu` in the folder is the op `NAME`."""
+    folder = os.path.realpath(folder)
+    return {
+        name.removesuffix(".cu"): Sources(files=[os.path.join(folder, name)])
+        for name in sorted(os.listdir(folder))
+        if name.endswith(".cu")
+    }
 
 
-def against_torch(compiler: Compiler, built_for: str | None, variable: str) -> Compiler:
-    """Reject a compiler whose major version is not the one that torch was built for."""
-    if compiler.rejected or not (compiler.version and built_for):
-        return compiler
-    if str(compiler.version[0]) == built_for.partition(".")[0]:
-        return compiler
-    return compiler._replace(
-        rejected=f"it is version {compiler.version[0]}, and torch was built for {built_for}; "
-        f"name it in {variable} to use it all the same"
-    )
+def mapped_library(name: str) -> str | None:
+    """The file behind a library that this process has loaded, given the start of its name."""
+    try:
+        with open("/proc/self/maps", "rb") as maps:
+            paths = (os.fsdecode(line.rstrip(b"\n").split(None, 5)[-1]) for line in maps)
+            return next((path for path in paths if os.path.basename(path).startswith(name)), None)
+    except OSError:
+        return None

@@ -1,79 +1,23 @@
-"""opdock's NVIDIA backend. Each hook imports only what it needs, since programs wait for them."""
+"""opdock's NVIDIA backend. Programs wait for this import, so slow ones sit inside functions."""
 
-import os
-from collections.abc import Mapping, Sequence
-
-import opdock
-from opdock import Broken, Capability, Detection, Device, Recipe, Sources, Toolchain, Unavailable
+from opdock_cuda._detect import opdock_detect
+from opdock_cuda._driver import opdock_gpu_driver
+from opdock_cuda._extensions import opdock_extension_compiler
+from opdock_cuda._facts import opdock_capabilities, opdock_libraries
+from opdock_cuda._libraries import opdock_find_library
+from opdock_cuda._toolchain import opdock_kernels, opdock_recipes, opdock_targets, opdock_toolchains
 
 OPDOCK_CONTRACT = 1
 
-
-@opdock.hookimpl
-def opdock_detect(started: Sequence[Mapping[str, str]]) -> Detection | Unavailable | Broken:
-    from opdock_cuda import _detect
-
-    return _detect.detect(started)
-
-
-@opdock.hookimpl
-def opdock_capabilities(device: Device) -> dict[str, Capability]:
-    from opdock_cuda import _facts
-
-    return _facts.capabilities(device)
-
-
-@opdock.hookimpl
-def opdock_libraries() -> dict[str, str]:
-    from opdock_cuda import _facts
-
-    return _facts.libraries()
-
-
-@opdock.hookimpl
-def opdock_kernels() -> dict[str, Sources]:
-    return opdock.gpu.kernel_sources(os.path.join(os.path.dirname(__file__), "kernels"))
-
-
-@opdock.hookimpl
-def opdock_recipes(sources: Sources, target: str) -> Sequence[Recipe] | Unavailable:
-    from opdock_cuda import _toolchain
-
-    return _toolchain.recipes(sources, target)
-
-
-@opdock.hookimpl
-def opdock_targets(requested: str | None, present: Sequence[str]) -> list[str] | Unavailable:
-    from opdock_cuda import _toolchain
-
-    return _toolchain.targets(requested, present)
-
-
-@opdock.hookimpl
-def opdock_toolchains() -> list[Toolchain]:
-    from opdock_cuda import _toolchain
-
-    return _toolchain.survey()
-
-
-@opdock.hookimpl
-def opdock_find_library(name: str) -> opdock.Library | Unavailable | None:
-    from opdock_cuda import _libraries
-
-    return _libraries.find(name)
-
-
-@opdock.hookimpl
-def opdock_extension_compiler(
-    language: str, standard: str, flags: Sequence[str], host: Sequence[str], present: Sequence[str]
-) -> opdock.ExtensionCompiler | Unavailable | None:
-    from opdock_cuda import _extensions
-
-    return _extensions.compiler(standard, flags, host, present) if language == "cuda" else None
-
-
-@opdock.hookimpl
-def opdock_gpu_driver() -> object:
-    from opdock_cuda._driver import CudaDriver
-
-    return CudaDriver()
+__all__ = [
+    "opdock_capabilities",
+    "opdock_detect",
+    "opdock_extension_compiler",
+    "opdock_find_library",
+    "opdock_gpu_driver",
+    "opdock_kernels",
+    "opdock_libraries",
+    "opdock_recipes",
+    "opdock_targets",
+    "opdock_toolchains",
+]

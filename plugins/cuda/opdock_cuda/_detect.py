@@ -3,10 +3,9 @@
 import ctypes
 import os
 import re
-import uuid
 from collections.abc import Mapping, Sequence
 
-from opdock import Broken, Detection, Device, Unavailable, gpu, host
+from opdock import Broken, Detection, Device, Unavailable, gpu, hookimpl, host
 from opdock_cuda import _targets
 from opdock_cuda._driver import LIBRARY, CudaDriver
 
@@ -31,7 +30,8 @@ _FAULTS = {
 _OTHER_FAULT = ("the driver is faulty", "see nvidia-smi and dmesg; a reboot often mends it")
 
 
-def detect(started: Sequence[Mapping[str, str]]) -> Detection | Unavailable | Broken:
+@hookimpl
+def opdock_detect(started: Sequence[Mapping[str, str]]) -> Detection | Unavailable | Broken:
     try:
         driver = CudaDriver()
     except OSError as error:
@@ -49,8 +49,7 @@ def detect(started: Sequence[Mapping[str, str]]) -> Detection | Unavailable | Br
     if not started:
         return _no_devices(driver, _NO_DEVICE)
     runtime = (api // 1000, api % 1000 // 10)
-    selectors = gpu.mask_entries([_MASK], len(started))
-    devices = [_device(i, each, selectors[i], runtime) for i, each in enumerate(started)]
+    devices = [_device(index, each, runtime) for index, each in enumerate(started)]
     return _judge(devices, torch)
 
 
@@ -85,6 +84,8 @@ def _no_devices(driver: CudaDriver, code: int) -> Unavailable | Broken:
 
 def _properties(driver: CudaDriver, index: int) -> dict[str, str]:
     """Under the names that torch gives them."""
+    import uuid
+
     device = driver.get(ctypes.c_int, "cuDeviceGet", index)
 
     def attribute(number: int) -> str:
@@ -105,7 +106,7 @@ def _properties(driver: CudaDriver, index: int) -> dict[str, str]:
     }
 
 
-def _device(index: int, facts: Mapping[str, str], selector: str, runtime: Sequence[int]) -> Device:
+def _device(index: int, facts: Mapping[str, str], runtime: Sequence[int]) -> Device:
     number = 10 * int(facts["major"]) + int(facts["minor"])
     return Device(
         index=index,
@@ -115,7 +116,6 @@ def _device(index: int, facts: Mapping[str, str], selector: str, runtime: Sequen
         cores=int(facts["multi_processor_count"]),
         warp_size=32,
         uuid=facts.get("uuid"),
-        selector=selector,
         targets=_targets.runnable_on(number),
         runtime=runtime,
     )
@@ -139,8 +139,9 @@ def _judge(
     is_tegra = _targets.number_of(devices[0].arch) in _targets.TEGRA
     return gpu.detection(
         devices,
-        found,
+        found=found,
         torch_targets=() if is_tegra else _targets.of_torch(torch),
         driver_version=version,
+        masks=[_MASK],
         visibility_variables=_VARIABLES,
     )

@@ -5,7 +5,7 @@ import ctypes
 import sys
 from collections.abc import Iterator
 
-from opdock import gpu
+from opdock import gpu, hookimpl
 
 LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 
@@ -37,3 +37,8 @@ class CudaDriver(gpu.Driver):
         self.library.cuGetErrorString(code, ctypes.byref(text))
         said = b": ".join(filter(None, (name.value, text.value))).decode(errors="replace")
         return f"error {code} ({said})" if said else f"error {code}"
+
+
+@hookimpl
+def opdock_gpu_driver() -> gpu.Driver:
+    return CudaDriver()

@@ -2,11 +2,11 @@
 
 import os
 import re
-import shutil
-import subprocess
 from collections.abc import Sequence
+from dataclasses import replace
 
-from opdock import ExtensionCompiler, Library, Unavailable, gpu, host
+from opdock import ExtensionCompiler, Library, Unavailable, gpu, hookimpl
+from opdock.host import TorchBuild, torch_build
 from opdock_cuda import _gencode, _libraries, _search
 
 _HOST_VARIABLES = ("CUDAHOSTCXX", "NVCC_CCBIN", "CC")
@@ -20,11 +20,12 @@ _FIX = (
 )
 
 
-def compiler(
-    standard: str, flags: Sequence[str], host_command: Sequence[str], present: Sequence[str]
+@hookimpl
+def opdock_extension_compiler(
+    language: str, standard: str, flags: Sequence[str], host: Sequence[str], present: Sequence[str]
 ) -> ExtensionCompiler | Unavailable | None:
-    torch = host.torch_build()
-    if torch is None or torch.cuda is None:
+    torch = torch_build()
+    if language != "cuda" or torch is None or torch.cuda is None:
         return None
     if risky := [flag for flag in flags if re.search("[$`]", flag)]:
         return Unavailable(
@@ -36,8 +37,8 @@ def compiler(
         try:
             if nvcc.rejected:
                 raise gpu.ChildFailed(nvcc.rejected)
-            return _set_up(nvcc, torch, standard, flags, host_command, present)
-        except (gpu.ChildFailed, OSError, subprocess.TimeoutExpired) as error:
+            return _set_up(nvcc, torch, standard, flags, host, present)
+        except gpu.ChildFailed as error:
             misses.append(f"{nvcc.path}: {error}")
         except ValueError as error:
             return Unavailable(
@@ -51,7 +52,7 @@ def compiler(
 
 def _set_up(
     nvcc: gpu.Compiler,
-    torch: host.TorchBuild,
+    torch: TorchBuild,
     standard: str,
     flags: Sequence[str],
     host_command: Sequence[str],
@@ -60,10 +61,11 @@ def _set_up(
     host_compiler, said = _accepted_host(nvcc, standard, flags, host_command)
     version = tuple(int(n) for n in re.findall(r"__CUDACC_VER_MAJOR__ (\d+)", said)[:1])
     version += tuple(int(n) for n in re.findall(r"__CUDACC_VER_MINOR__ (\d+)", said)[:1])
-    nvcc = nvcc._replace(version=version)
-    is_named = nvcc.found in _search.HOME_VARIABLES
-    if flaw := not is_named and gpu.against_torch(nvcc, torch.cuda, "CUDA_HOME").rejected:
-        raise gpu.ChildFailed(flaw)
+    nvcc = replace(nvcc, version=version)
+    named = [nvcc] if nvcc.found in _search.HOME_VARIABLES else []
+    (nvcc,) = gpu.vet_compilers(named, [nvcc], built_for=torch.cuda, variable="CUDA_HOME")
+    if nvcc.rejected:
+        raise gpu.ChildFailed(nvcc.rejected)
     targets, follows_devices = _gencode.choose(nvcc, flags, present)
     # The nvcc on PATH may be a script, so only nvcc itself knows its toolkit.
     here = re.search(r"^#\$ _HERE_=(.*)", said, re.M)
@@ -109,7 +111,7 @@ def _host_compilers(flags: Sequence[str], host_command: Sequence[str]) -> list[s
     for setting in (*in_flags, *map(os.environ.get, _HOST_VARIABLES)):
         if setting:
             return [_program_in([setting]) or _program_in(setting.split()) or setting]
-    numbered = (shutil.which(f"g++-{number}") for number in range(30, 8, -1))
+    numbered = (_search.which(f"g++-{number}") for number in range(30, 8, -1))
     first: dict[str, str] = {}
     for path in filter(None, [_program_in(host_command), *numbered]):
         first.setdefault(os.path.realpath(path), path)
@@ -118,7 +120,7 @@ def _host_compilers(flags: Sequence[str], host_command: Sequence[str]) -> list[s
 
 def _program_in(words: Sequence[str]) -> str | None:
     """nvcc takes one program, so of "ccache g++" it gets the last."""
-    paths = [path for word in words if (path := shutil.which(word))]
+    paths = [path for word in words if (path := _search.which(word))]
     return os.path.abspath(paths[-1]) if paths else None
 
 
@@ -127,7 +129,7 @@ def _runtime(root: str) -> Library:
     if not isinstance(cudart, Library):
         raise gpu.ChildFailed("its toolkit has no libcudart")
     folders = [*cudart.include_dirs, *_libraries.header_folders()]
-    folders[1:1] = gpu.matches(folders[0], "cccl")  # CUDA 13 moved CUB and Thrust there
+    folders[1:1] = gpu.find_files(folders[0], "cccl")  # CUDA 13 moved CUB and Thrust there
     link_flags = ["-L", os.path.dirname(cudart.files[0]), "-Wl,--push-state,--as-needed"]
     link_flags += ["-lc10_cuda", "-ltorch_cuda", "-Wl,--pop-state"]
-    return Library(**{**vars(cudart), "include_dirs": folders, "link_flags": link_flags})
+    return replace(cudart, include_dirs=folders, link_flags=link_flags)

@@ -3,9 +3,10 @@
 import os
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
-from opdock import Library, Unavailable, gpu, host
+from opdock import Library, Unavailable, gpu, hookimpl, host
 from opdock_cuda import _search
 
 
@@ -36,10 +37,12 @@ _WITH_HALF_TYPES = ("cublas", "cublasLt", "cusolver", "cusparse", "nccl")
 _SEARCH_VARIABLES = (*_search.HOME_VARIABLES, "CONDA_PREFIX")
 
 
-def find(typed: str) -> Library | Unavailable | None:
-    name = next((each for each in _KNOWN if each.lower() == typed), None)
-    if name is None:
-        return None
+@hookimpl
+def opdock_find_library(name: str) -> Library | Unavailable | None:
+    return next((find(each) for each in _KNOWN if each.lower() == name), None)
+
+
+def find(name: str) -> Library | Unavailable:
     found = _locate(name)
     return _with_cuda_headers(found) if isinstance(found, Library) else found
 
@@ -104,7 +107,7 @@ def _with_cuda_headers(library: Library) -> Library | Unavailable:
                 "of CUDA: cuda-toolkit[cudart,crt,cccl], or nvidia-cuda-cccl-cu12",
             )
         folders += [folder] if folder and folder not in folders else []
-    return Library(**{**vars(library), "include_dirs": folders})
+    return replace(library, include_dirs=folders)
 
 
 def _folders_with(header: str, roots: Iterable[str]) -> list[str]:
@@ -115,7 +118,7 @@ def _of_triton() -> list[str]:
     """With nothing but `pip install torch`, the only copy of nvcc's headers is Triton's."""
     torch = host.torch_build()
     site = os.path.dirname(torch.folder) if torch else None
-    return gpu.matches(site, "triton/backends/nvidia/include") if site else []
+    return gpu.find_files(site, "triton/backends/nvidia/include") if site else []
 
 
 def header_folders() -> list[str]:

@@ -3,7 +3,6 @@
 import glob
 import os
 import re
-import shutil
 import sys
 from collections.abc import Iterator, Sequence
 
@@ -15,28 +14,32 @@ _LIBRARY_FOLDERS = ("lib64", "lib", "targets/*/lib", "lib/*-linux-gnu")
 _HEADER_FOLDERS = ("include", "targets/*/include", "include/*-linux-gnu")
 
 
+def which(program: str) -> str | None:
+    import shutil
+
+    return shutil.which(program)
+
+
 def compilers() -> list[gpu.Compiler]:
     """Best first: the user's toolkit; then NVRTC before nvcc, and wheels before the rest."""
     torch = host.torch_build()
     named = [each for name in HOME_VARIABLES for each in _named(name)]
     others = [each for root, how in _roots(torch) for each in _compilers_in(root, how)]
-    if path := shutil.which("nvcc"):
+    if path := which("nvcc"):
         # It may be a wrapper script, and then its parent is no toolkit.
-        others.append(
-            gpu.Compiler("nvcc", os.path.abspath(path), "on PATH", _wrapped_version(path))
-        )
+        path, version = os.path.abspath(path), _wrapped_version(path)
+        others.append(gpu.Compiler(name="nvcc", path=path, found="on PATH", version=version))
     others.sort(key=lambda each: each.name != "nvrtc")
     built_for = torch.cuda if torch else None
-    return gpu.without_repeats(
-        [*named, *(gpu.against_torch(each, built_for, "CUDA_HOME") for each in others)]
-    )
+    return gpu.vet_compilers(named, others, built_for=built_for, variable="CUDA_HOME")
 
 
 def _named(variable: str) -> list[gpu.Compiler]:
     root = os.environ.get(variable)
     if not root:
         return []
-    miss = gpu.Compiler("nvcc", root, variable, rejected="it holds neither NVRTC nor bin/nvcc")
+    flaw = "it holds neither NVRTC nor bin/nvcc"
+    miss = gpu.Compiler(name="nvcc", path=root, found=variable, rejected=flaw)
     return list(_compilers_in(os.path.abspath(root), variable)) or [miss]
 
 
@@ -59,13 +62,15 @@ def other_major(root: str) -> str:
 
 
 def headers_in(root: str, name: str) -> list[str]:
-    return gpu.matches(root, *(f"{folder}/{name}" for folder in _HEADER_FOLDERS))
+    return gpu.find_files(root, *(f"{folder}/{name}" for folder in _HEADER_FOLDERS))
 
 
 def libraries_in(root: str, name: str) -> list[str]:
     """Wheels hold no libNAME.so, only libNAME.so.MAJOR."""
     names = (f"lib{name}.so", f"lib{name}.so.[0-9]*")
-    return gpu.matches(root, *(f"{folder}/{each}" for folder in _LIBRARY_FOLDERS for each in names))
+    return gpu.find_files(
+        root, *(f"{folder}/{each}" for folder in _LIBRARY_FOLDERS for each in names)
+    )
 
 
 def _roots(
@@ -73,13 +78,13 @@ def _roots(
 ) -> Iterator[tuple[str, str]]:
     sites = [os.path.dirname(torch.folder)] if torch else []
     for site in dict.fromkeys([*sites, *(entry for entry in sys.path if os.path.isabs(entry))]):
-        for root in gpu.matches(site, *(f"nvidia/{each}" for each in ("cu[0-9]*", *wheels))):
+        for root in gpu.find_files(site, *(f"nvidia/{each}" for each in ("cu[0-9]*", *wheels))):
             yield root, "in a wheel"
     if torch:
         yield torch.folder, "inside torch"
     for prefix in filter(None, (sys.prefix, os.environ.get("CONDA_PREFIX"))):
         yield prefix, "in the environment"
-    if path := shutil.which("nvcc"):
+    if path := which("nvcc"):
         yield os.path.dirname(os.path.dirname(os.path.realpath(path))), "on PATH"
     for pattern in SYSTEM_ROOTS:
         for root in sorted(glob.glob(pattern), reverse=True):
@@ -87,22 +92,26 @@ def _roots(
 
 
 def _compilers_in(root: str, how: str) -> Iterator[gpu.Compiler]:
-    for path in gpu.matches(root, *(f"{folder}/libnvrtc.so.[0-9]*" for folder in _LIBRARY_FOLDERS)):
+    for path in gpu.find_files(
+        root, *(f"{folder}/libnvrtc.so.[0-9]*" for folder in _LIBRARY_FOLDERS)
+    ):
         major = int(re.findall(r"\.so\.(\d+)", path)[-1])
         if builtins := builtins_of(path):
             minor = int(re.findall(r"\.so\.\d+\.(\d+)", builtins)[-1])
-            yield gpu.Compiler("nvrtc", path, how, (major, minor))
+            yield gpu.Compiler(name="nvrtc", path=path, found=how, version=(major, minor))
         else:
-            yield gpu.Compiler("nvrtc", path, how, (major,), "libnvrtc-builtins is not beside it")
+            flaw = "libnvrtc-builtins is not beside it"
+            yield gpu.Compiler(name="nvrtc", path=path, found=how, version=(major,), rejected=flaw)
     nvcc = os.path.join(root, "bin/nvcc")
     if os.access(nvcc, os.X_OK):
-        yield gpu.Compiler("nvcc", nvcc, how, toolkit_version(root) or _wrapped_version(nvcc))
+        version = toolkit_version(root) or _wrapped_version(nvcc)
+        yield gpu.Compiler(name="nvcc", path=nvcc, found=how, version=version)
 
 
 def builtins_of(nvrtc: str) -> str:
     major = re.findall(r"\.so\.(\d+)", nvrtc)[-1]
     return next(
-        iter(gpu.matches(os.path.dirname(nvrtc), f"libnvrtc-builtins.so.{major}.[0-9]*")), ""
+        iter(gpu.find_files(os.path.dirname(nvrtc), f"libnvrtc-builtins.so.{major}.[0-9]*")), ""
     )
 
 

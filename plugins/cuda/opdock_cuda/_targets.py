@@ -3,7 +3,7 @@
 import os
 import re
 
-from opdock import gpu, host
+from opdock import host
 
 #: With no list and no GPU: those of these that the compiler supports.
 DEFAULTS = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")
@@ -36,7 +36,8 @@ def parse(text: str) -> list[str]:
     if text.strip().lower() == "native":  # the visible cards, as with no list
         return []
     targets = set()
-    for typed in gpu.split_targets(text):
+    joined = re.sub(r"(?i)\s*\+\s*(?=PTX)", "+", text)
+    for typed in re.findall(r"[^\s;,'\"\[\]]+", joined):
         name = typed.lower().removesuffix("+ptx")
         plus = typed.lower()[len(name) :]
         words = [each + plus for each in _FAMILIES.get(name, "").split()] or [typed.lower()]

@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Sequence
 
-from opdock import Recipe, Sources, Step, Toolchain, Unavailable, gpu
+from opdock import Recipe, Sources, Step, Toolchain, Unavailable, gpu, hookimpl
 from opdock_cuda import _search, _targets
 
 _FIX = "install a CUDA build of torch, which brings NVRTC, or set CUDA_HOME to a toolkit that fits"
@@ -14,7 +14,13 @@ _FIX = "install a CUDA build of torch, which brings NVRTC, or set CUDA_HOME to a
 _FLAGS = ("--std=c++17", "--fmad=false")
 
 
-def recipes(sources: Sources, target: str) -> list[Recipe] | Unavailable:
+@hookimpl
+def opdock_kernels() -> dict[str, Sources]:
+    return gpu.kernel_sources(os.path.join(os.path.dirname(__file__), "kernels"))
+
+
+@hookimpl
+def opdock_recipes(sources: Sources, target: str) -> list[Recipe] | Unavailable:
     compilers = _search.compilers()
     found = _recipes(compilers, sources, target)
     for compiler in compilers:
@@ -33,7 +39,9 @@ def _recipes(
     def step(compiler: gpu.Compiler, source: str) -> Step:
         if compiler.name == "nvrtc":
             product, builtins = "PTX" if is_ptx else "CUBIN", _search.builtins_of(compiler.path)
-            command = gpu.runtime_compile_command(compiler, product, source, output, builtins)
+            command = gpu.runtime_compile_command(
+                compiler, product=product, source=source, output=output, preload=builtins
+            )
             if compiler.version >= (12, 9):  # or it would start the driver, to reach its cache
                 command.append("--no-cache")
         else:
@@ -50,7 +58,7 @@ def _recipes(
         # A cubin loads on any driver of its major. PTX needs one as new as its compiler.
         return compiler.version if is_ptx else compiler.version[:1]
 
-    return gpu.recipes(compilers, sources, step, needs_runtime, _FIX)
+    return gpu.recipes(compilers, sources, step=step, needs_runtime=needs_runtime, fix=_FIX)
 
 
 def _nvcc(compiler: gpu.Compiler) -> list[str]:
@@ -58,7 +66,8 @@ def _nvcc(compiler: gpu.Compiler) -> list[str]:
     return [compiler.path, "-x", "cu", *([f"-ccbin={host_compiler}"] if host_compiler else [])]
 
 
-def targets(requested: str | None, present: Sequence[str]) -> list[str] | Unavailable:
+@hookimpl
+def opdock_targets(requested: str | None, present: Sequence[str]) -> list[str] | Unavailable:
     try:
         wanted = _targets.parse(requested or os.environ.get("TORCH_CUDA_ARCH_LIST", ""))
     except ValueError as error:
@@ -66,13 +75,19 @@ def targets(requested: str | None, present: Sequence[str]) -> list[str] | Unavai
         return Unavailable(
             reason=f"{error}{where}", fix="write targets like 8.6, 9.0a, 8.6+PTX, sm_90 or Hopper"
         )
-    return gpu.check_targets(
-        _search.compilers(), _examine, wanted or present, _targets.DEFAULTS, _FIX, _targets.as_cubin
+    return gpu.targets(
+        _search.compilers(),
+        wanted or present,
+        defaults=_targets.DEFAULTS,
+        examine=_examine,
+        listed_as=_targets.as_cubin,
+        fix=_FIX,
     )
 
 
-def survey() -> list[Toolchain]:
-    return gpu.describe(_search.compilers(), _examine)
+@hookimpl
+def opdock_toolchains() -> list[Toolchain]:
+    return gpu.toolchains(_search.compilers(), examine=_examine)
 
 
 def _examine(compiler: gpu.Compiler) -> tuple[Sequence[int], Sequence[str]]:

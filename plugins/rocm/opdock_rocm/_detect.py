@@ -3,10 +3,9 @@
 import ctypes
 import os
 import struct
-import uuid
 from collections.abc import Mapping, Sequence
 
-from opdock import Broken, Detection, Device, Unavailable, gpu, host
+from opdock import Broken, Detection, Device, Unavailable, gpu, hookimpl, host
 from opdock_rocm import _targets
 from opdock_rocm._driver import HipDriver
 
@@ -25,7 +24,8 @@ _NO_DRIVER = Unavailable(
 )
 
 
-def detect(started: Sequence[Mapping[str, str]]) -> Detection | Unavailable | Broken:
+@hookimpl
+def opdock_detect(started: Sequence[Mapping[str, str]]) -> Detection | Unavailable | Broken:
     torch = host.torch_build()
     if torch is None or not torch.hip:
         # With no runtime of torch's to ask, the kernel driver is the sign of a GPU.
@@ -48,13 +48,13 @@ def detect(started: Sequence[Mapping[str, str]]) -> Detection | Unavailable | Br
     except gpu.DriverError as error:
         return Broken(reason=f"the driver is faulty: {error}", fix=_FAULT_FIX)
     runtime = (number // 10_000_000, number // 100_000 % 100)
-    selectors = gpu.mask_entries(_HIP_MASKS, len(started))
     version = f"HIP {runtime[0]}.{runtime[1]}"
     return gpu.detection(
-        [_device(index, each, selectors[index], runtime) for index, each in enumerate(started)],
-        f"{len(started)} AMD GPU{'s' * (len(started) > 1)} ({version})",
+        [_device(index, each, runtime) for index, each in enumerate(started)],
+        found=f"{len(started)} AMD GPU{'s' * (len(started) > 1)} ({version})",
         torch_targets=_targets.of_torch(torch),
         driver_version=version,
+        masks=_HIP_MASKS,
         visibility_variables=_VARIABLES,
     )
 
@@ -92,6 +92,8 @@ def _no_devices(driver: HipDriver, code: int, torch: host.TorchBuild) -> Unavail
 
 def _properties(driver: HipDriver, index: int) -> dict[str, str]:
     """Under the names that torch gives them."""
+    import uuid
+
     raw = driver.get(ctypes.c_char * _PROPERTIES.size, "hipGetDevicePropertiesR0600", index).raw
     name, identity, memory, warp_size, units, arch = _PROPERTIES.unpack(raw)
     return {
@@ -104,7 +106,7 @@ def _properties(driver: HipDriver, index: int) -> dict[str, str]:
     }
 
 
-def _device(index: int, facts: Mapping[str, str], selector: str, runtime: Sequence[int]) -> Device:
+def _device(index: int, facts: Mapping[str, str], runtime: Sequence[int]) -> Device:
     arch = _targets.processor_of(facts["gcnArchName"])
     return Device(
         index=index,
@@ -114,7 +116,6 @@ def _device(index: int, facts: Mapping[str, str], selector: str, runtime: Sequen
         cores=int(facts["multi_processor_count"]),
         warp_size=int(facts.get("warp_size") or (64 if arch.startswith("gfx9") else 32)),
         uuid=facts.get("uuid"),
-        selector=selector,
         targets=_targets.runnable_on(facts["gcnArchName"]),
         runtime=runtime,
     )

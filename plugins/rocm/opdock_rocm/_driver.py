@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 from collections.abc import Iterator
 
-from opdock import gpu
+from opdock import gpu, hookimpl
 from opdock_rocm import _search
 
 LIBRARY = "libamdhip64"
@@ -38,3 +38,8 @@ class HipDriver(gpu.Driver):
         self.library.hipGetLastError()  # or torch would report it again, at its next launch
         name = self.library.hipGetErrorName(code) or b"unknown"
         return f"error {code} ({name.decode(errors='replace')})"
+
+
+@hookimpl
+def opdock_gpu_driver() -> gpu.Driver:
+    return HipDriver()

@@ -2,11 +2,11 @@
 
 import os
 import re
-import subprocess
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 
-from opdock import ExtensionCompiler, Library, Unavailable, gpu, host
+from opdock import ExtensionCompiler, Library, Unavailable, gpu, hookimpl, host
 from opdock_rocm import _libraries, _search, _targets
 
 # What torch's headers expect.
@@ -18,7 +18,8 @@ _FLAGS = (
 _VARIABLES = ("PYTORCH_ROCM_ARCH", "HIP_DEVICE_LIB_PATH", "HIPCC_COMPILE_FLAGS_APPEND")
 
 
-def compiler(
+@hookimpl
+def opdock_extension_compiler(
     language: str, standard: str, flags: Sequence[str], present: Sequence[str]
 ) -> ExtensionCompiler | Unavailable | None:
     torch = host.torch_build()
@@ -45,7 +46,7 @@ def compiler(
             # An empty source shows a bad target or standard, and missing device libraries.
             trial = [*targets, *own, f"-std={standard}", "--cuda-device-only", "-fsyntax-only"]
             gpu.output_of([*command, *trial, "-###", os.devnull])
-        except (gpu.ChildFailed, OSError, subprocess.TimeoutExpired) as error:
+        except gpu.ChildFailed as error:
             misses.append(f"{each.path}: {error}")
             continue
         return ExtensionCompiler(
@@ -76,7 +77,7 @@ def _candidates(flags: Sequence[str]) -> list[gpu.Compiler]:
     risky = next((flag for flag in flags if re.search("[$`]", flag)), "")
     refusal = f"it would hand {risky!r} to a shell, which would expand it"
     return [
-        each._replace(rejected=refusal) if risky and each.name == "hipcc" else each
+        replace(each, rejected=refusal) if risky and each.name == "hipcc" else each
         for each in found
     ]
 
@@ -85,10 +86,10 @@ def _paths(runtime: Library) -> list[str]:
     """What a clang from outside ROCm's own layout cannot work out."""
     root = os.path.dirname(runtime.include_dirs[0])
     flags = [f"--rocm-path={root}"]
-    bitcode = gpu.matches(root, "amdgcn/bitcode", "lib/amdgcn/bitcode")
+    bitcode = gpu.find_files(root, "amdgcn/bitcode", "lib/amdgcn/bitcode")
     if bitcode and not os.environ.get("HIP_DEVICE_LIB_PATH"):
         flags.append(f"--rocm-device-lib-path={bitcode[0]}")
-    for header in gpu.matches(root, "include/hip/hip_version.h"):
+    for header in gpu.find_files(root, "include/hip/hip_version.h"):
         with open(header, errors="replace") as file:
             parts = re.findall(r"#define HIP_VERSION_(?:MAJOR|MINOR|PATCH) (\d+)", file.read())
         flags += [f"--hip-version={'.'.join(parts)}"] if parts else []
@@ -113,4 +114,4 @@ def _for_torch(runtime: Library, torch: host.TorchBuild) -> Library:
             "-Wl,--pop-state",
         ]
     flags = [*runtime.flags, *(_HOST_FLAGS if torch.hip else ())]
-    return Library(**{**vars(runtime), "flags": flags, "link_flags": link_flags})
+    return replace(runtime, flags=flags, link_flags=link_flags)

@@ -2,7 +2,7 @@
 
 import ctypes
 
-from opdock import Capability, Device, gpu
+from opdock import Capability, Device, gpu, hookimpl, host
 from opdock_rocm import _search
 
 _MI300 = ("gfx940", "gfx941", "gfx942")
@@ -20,10 +20,12 @@ _NATIVE_ON = {
         (*_MI300, "gfx950", "gfx12"),
         Capability(support="absent", reason="it needs gfx942, gfx950 or gfx12"),
     ),
+    "triton": (_RECENT, Capability(support="absent", reason="it needs MI200, RDNA 3 or later")),
 }
 
 
-def capabilities(device: Device) -> dict[str, Capability]:
+@hookimpl
+def opdock_capabilities(device: Device) -> dict[str, Capability]:
     native = Capability(support="native", reason=f"{device.arch} has it")
     claims = {
         name: native if device.arch.startswith(names) else otherwise
@@ -31,11 +33,16 @@ def capabilities(device: Device) -> dict[str, Capability]:
     }
     if device.arch == "gfx950":
         claims["tf32"] = Capability(support="emulated", reason="hipBLASLt composes it from bf16")
-    return claims | {
-        "fp64": native,
-        "graphs": Capability(support="native", reason="torch captures HIP graphs"),
-        "triton": gpu.triton_capability(device.arch, device.arch.startswith(_RECENT)),
-    }
+    if not host.is_installed("triton"):
+        claims["triton"] = Capability(support="absent", reason="Triton is not installed")
+    graphs = Capability(support="native", reason="torch captures HIP graphs")
+    return claims | {"fp64": native, "graphs": graphs}
+
+
+def _rccl(path: str) -> str:
+    code = ctypes.c_int()
+    ctypes.CDLL(path).ncclGetVersion(ctypes.byref(code))
+    return f"{code.value // 10000}.{code.value // 100 % 100}.{code.value % 100}"
 
 
 def _miopen(path: str) -> str:
@@ -44,8 +51,9 @@ def _miopen(path: str) -> str:
     return ".".join(str(part.value) for part in parts)
 
 
-def libraries() -> dict[str, str]:
-    rccl = gpu.library_version(_search.libraries("librccl"), gpu.nccl_version)
+@hookimpl
+def opdock_libraries() -> dict[str, str]:
+    rccl = gpu.library_version(_search.libraries("librccl"), _rccl)
     miopen = gpu.library_version(_search.libraries("libMIOpen"), _miopen)
     # torch calls RCCL's backend "nccl".
     found = {"rccl": rccl, "nccl": rccl, "miopen": miopen}

@@ -3,7 +3,7 @@
 import os
 import re
 
-from opdock import Library, Unavailable
+from opdock import Library, Unavailable, hookimpl
 from opdock_rocm import _search
 
 _HEADERS = {
@@ -16,10 +16,12 @@ _HEADERS = {
 }
 
 
-def find(typed: str) -> Library | Unavailable | None:
-    name = next((each for each in _HEADERS if each.lower() == typed), None)
-    if name is None:
-        return None
+@hookimpl
+def opdock_find_library(name: str) -> Library | Unavailable | None:
+    return next((find(each) for each in _HEADERS if each.lower() == name), None)
+
+
+def find(name: str) -> Library | Unavailable:
     # torch's wheels hold the libraries and no headers, so the two may come from different places.
     folder, files = _folder_with(_HEADERS[name]), _search.libraries(f"lib{name}")
     if not (folder and files):

@@ -3,7 +3,6 @@
 import glob
 import os
 import re
-import shutil
 import sys
 from collections.abc import Iterator
 
@@ -23,7 +22,7 @@ Root = tuple[str, str]  # a folder, and how it was found
 
 def _of_torch() -> Iterator[Root]:
     if torch := host.torch_build():
-        for root in gpu.matches(
+        for root in gpu.find_files(
             os.path.dirname(torch.folder), "_rocm_sdk_core", "_rocm_sdk_libraries*"
         ):
             yield root, "in the rocm_sdk wheels"
@@ -45,7 +44,7 @@ def _others() -> Iterator[Root]:
 
 
 def _libraries_in(root: str, name: str) -> list[str]:
-    return gpu.matches(root, *(f"{folder}/{name}.so*" for folder in _LIBRARY_FOLDERS))
+    return gpu.find_files(root, *(f"{folder}/{name}.so*" for folder in _LIBRARY_FOLDERS))
 
 
 def libraries(name: str) -> list[str]:
@@ -57,34 +56,35 @@ def libraries(name: str) -> list[str]:
 def development_roots() -> list[str]:
     """Where headers may lie, with the user's ROCm first."""
     torch = host.torch_build()
-    wheels = gpu.matches(os.path.dirname(torch.folder), "_rocm_sdk_devel") if torch else []
+    wheels = gpu.find_files(os.path.dirname(torch.folder), "_rocm_sdk_devel") if torch else []
     return [*(r for r, _ in _named()), *wheels, *(r for r, _ in (*_of_torch(), *_others()))]
 
 
 def compilers() -> list[gpu.Compiler]:
     """Best first: the user's ROCm; then hiprtc before the rest, and torch's before the system's."""
-    named = []
+    import shutil
+
+    named, flaw = [], "it holds no hiprtc, hipcc or clang"
     for root, variable in _named():
-        miss = gpu.Compiler("hipcc", root, variable, rejected="it holds no hiprtc, hipcc or clang")
+        miss = gpu.Compiler(name="hipcc", path=root, found=variable, rejected=flaw)
         named += list(_compilers_in(root, variable)) or [miss]
-    others = [each for root in (*_of_torch(), *_others()) for each in _compilers_in(*root)]
-    for name, program in (("hipcc", "hipcc"), ("clang", "amdclang++"), ("clang", "clang++")):
-        if path := shutil.which(program):
-            others.append(gpu.Compiler(name, os.path.abspath(path), "on PATH"))
-    others.sort(key=lambda each: each.name != "hiprtc")
     torch = host.torch_build()
     built_for = torch.hip if torch else None
-    return gpu.without_repeats(
-        [*named, *(gpu.against_torch(each, built_for, "ROCM_PATH") for each in others)]
-    )
+    others = [each for root in _of_torch() for each in _compilers_in(*root, built_for or "")]
+    others += [each for root in _others() for each in _compilers_in(*root)]
+    for name, program in (("hipcc", "hipcc"), ("clang", "amdclang++"), ("clang", "clang++")):
+        if path := shutil.which(program):
+            others.append(gpu.Compiler(name=name, path=os.path.abspath(path), found="on PATH"))
+    others.sort(key=lambda each: each.name != "hiprtc")
+    return gpu.vet_compilers(named, others, built_for=built_for, variable="ROCM_PATH")
 
 
-def _compilers_in(root: str, how: str) -> Iterator[gpu.Compiler]:
+def _compilers_in(root: str, how: str, release: str = "") -> Iterator[gpu.Compiler]:
+    """Wheels leave the version out of hiprtc's name, so theirs is given as `release`."""
     for path in _libraries_in(root, "libhiprtc"):
-        version = re.search(r"\.so\.(\d+)\.(\d+)", os.path.basename(os.path.realpath(path)))
-        yield gpu.Compiler(
-            "hiprtc", path, how, tuple(map(int, version.groups())) if version else ()
-        )
+        in_name = re.search(r"\.so\.(\d+\.\d+)", os.path.basename(os.path.realpath(path)))
+        version = tuple(map(int, re.findall(r"\d+", in_name[1] if in_name else release)[:2]))
+        yield gpu.Compiler(name="hiprtc", path=path, found=how, version=version)
     for name, place in _PROGRAMS:
         if os.access(os.path.join(root, place), os.X_OK):
-            yield gpu.Compiler(name, os.path.join(root, place), how)
+            yield gpu.Compiler(name=name, path=os.path.join(root, place), found=how)

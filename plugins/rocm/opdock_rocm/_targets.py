@@ -1,11 +1,10 @@
 """Targets: a processor such as `gfx90a`, perhaps with features, as in `gfx90a:xnack-`."""
 
 import itertools
-import mmap
 import os
 import re
 
-from opdock import gpu, host
+from opdock import host
 
 #: With no list and no GPU: those of these that the compiler supports.
 DEFAULTS = ("gfx908", "gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1101", "gfx1201")
@@ -16,7 +15,7 @@ _WORD = re.compile(r"(gfx\d{1,2}[0-9a-f]{2})((?::(?:sramecc|xnack)[+-])*)", re.A
 def parse(text: str) -> list[str]:
     """Raises ValueError for a word that is no target."""
     targets = set()
-    for typed in gpu.split_targets(text):
+    for typed in re.findall(r"[^\s;,'\"\[\]]+", text):
         match = _WORD.fullmatch(typed.lower())
         features = sorted(set(match[2].split(":")[1:])) if match else []
         if match is None or len({each[:-1] for each in features}) < len(features):
@@ -41,6 +40,8 @@ def runnable_on(device: str) -> list[str]:
 
 def of_torch(torch: host.TorchBuild) -> list[str]:
     """What torch's own kernels were built for: the text behind `torch.cuda.get_arch_list()`."""
+    import mmap
+
     try:
         with (
             open(os.path.join(torch.folder, "lib/libtorch_python.so"), "rb") as file,

@@ -3,10 +3,9 @@
 import ctypes
 import os
 import re
-import tempfile
 from collections.abc import Sequence
 
-from opdock import Recipe, Sources, Step, Toolchain, Unavailable, gpu, host
+from opdock import Recipe, Sources, Step, Toolchain, Unavailable, gpu, hookimpl
 from opdock_rocm import _search, _targets
 
 _FIX = "install a ROCm build of torch, which brings hiprtc, or set ROCM_PATH to a ROCm that fits"
@@ -25,37 +24,36 @@ _CLANG_FLAGS = (
 )
 
 
-def recipes(sources: Sources, target: str) -> list[Recipe] | Unavailable:
+@hookimpl
+def opdock_kernels() -> dict[str, Sources]:
+    return gpu.kernel_sources(os.path.join(os.path.dirname(__file__), "kernels"))
+
+
+@hookimpl
+def opdock_recipes(sources: Sources, target: str) -> list[Recipe] | Unavailable:
     def step(compiler: gpu.Compiler, source: str) -> Step:
         if compiler.name == "hiprtc":
             command = gpu.runtime_compile_command(
-                compiler, "Code", source, _OUTPUT, _comgr_of(compiler)
+                compiler, product="Code", source=source, output=_OUTPUT, preload=_comgr_of(compiler)
             )
         else:
             command = [compiler.path, *_CLANG_FLAGS, source, "-o", _OUTPUT]
         return Step(command=[*command, f"--offload-arch={target}", *_FLAGS], output=_OUTPUT)
 
-    # A major release of ROCm may bring a code object version that earlier ones cannot load.
-    return gpu.recipes(_compilers(), sources, step, lambda each: each.version[:1], _FIX)
+    def needs_runtime(compiler: gpu.Compiler) -> Sequence[int]:
+        return compiler.version[:1]  # ROCm may change its code's format at a major release
 
-
-def _compilers() -> list[gpu.Compiler]:
-    """torch's wheels name their hiprtc with no version, so it is taken from torch."""
-    torch = host.torch_build()
-    own = os.path.join(torch.folder, "lib/libhiprtc.so") if torch else None
-    version = tuple(map(int, re.findall(r"\d+", (torch and torch.hip) or "")[:2]))
-    return [
-        each._replace(version=each.version or version) if each.path == own else each
-        for each in _search.compilers()
-    ]
+    compilers = _search.compilers()
+    return gpu.recipes(compilers, sources, step=step, needs_runtime=needs_runtime, fix=_FIX)
 
 
 def _comgr_of(hiprtc: gpu.Compiler) -> str:
     """The library that does hiprtc's compiling."""
-    return next(iter(gpu.matches(os.path.dirname(hiprtc.path), "libamd_comgr.so*")), "")
+    return next(iter(gpu.find_files(os.path.dirname(hiprtc.path), "libamd_comgr.so*")), "")
 
 
-def targets(requested: str | None, present: Sequence[str]) -> list[str] | Unavailable:
+@hookimpl
+def opdock_targets(requested: str | None, present: Sequence[str]) -> list[str] | Unavailable:
     try:
         wanted = _targets.parse(requested or os.environ.get("PYTORCH_ROCM_ARCH", ""))
     except ValueError as error:
@@ -63,18 +61,19 @@ def targets(requested: str | None, present: Sequence[str]) -> list[str] | Unavai
         return Unavailable(
             reason=f"{error}{where}", fix="write targets like gfx942 or gfx90a:xnack-"
         )
-    return gpu.check_targets(
-        _compilers(),
-        _examine,
+    return gpu.targets(
+        _search.compilers(),
         wanted or present,
-        _targets.DEFAULTS,
-        _FIX,
-        _targets.processor_of,
+        defaults=_targets.DEFAULTS,
+        examine=_examine,
+        listed_as=_targets.processor_of,
+        fix=_FIX,
     )
 
 
-def survey() -> list[Toolchain]:
-    return gpu.describe(_compilers(), _examine)
+@hookimpl
+def opdock_toolchains() -> list[Toolchain]:
+    return gpu.toolchains(_search.compilers(), examine=_examine)
 
 
 def _examine(compiler: gpu.Compiler) -> tuple[Sequence[int], Sequence[str]]:
@@ -95,11 +94,12 @@ def _ask_hiprtc(compiler: gpu.Compiler) -> tuple[Sequence[int], str]:
 
 
 def _ask_clang(compiler: gpu.Compiler) -> tuple[Sequence[int], str]:
+    import tempfile
+
     with tempfile.TemporaryDirectory() as folder:  # an empty build shows a missing linker
         trial = ["--offload-arch=gfx906", os.devnull, "-o", os.path.join(folder, _OUTPUT)]
         gpu.output_of([compiler.path, *_CLANG_FLAGS, *trial])
     version = re.search(r"clang version (\d+)\.(\d+)", gpu.output_of([compiler.path, "--version"]))
     listing = ["--target=amdgcn-amd-amdhsa", "-nogpulib", "--print-supported-cpus"]
-    return tuple(map(int, version.groups())) if version else (), gpu.output_of(
-        [compiler.path, *listing]
-    )
+    names = gpu.output_of([compiler.path, *listing])
+    return tuple(map(int, version.groups())) if version else (), names

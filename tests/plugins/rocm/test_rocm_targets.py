@@ -1,7 +1,7 @@
 import pytest
 
 from opdock import Sources, host
-from opdock_rocm import _search, _targets, _toolchain
+from opdock_rocm import _search, _targets, opdock_recipes
 
 
 @pytest.mark.parametrize(
@@ -50,12 +50,15 @@ def test_the_runtime_is_torchs_and_the_compiler_is_the_users(tmp_path, monkeypat
     ]
 
 
-def test_code_from_torchs_unversioned_hiprtc_states_the_rocm_that_it_needs(tmp_path, monkeypatch):
-    (tmp_path / "lib").mkdir()
-    (tmp_path / "lib/libhiprtc.so").touch()
-    torch = host.TorchBuild(version="2.9", folder=str(tmp_path), hip="7.1.25424-4179531dcd")
+@pytest.mark.parametrize("name", ["torch/lib/libhiprtc.so", "_rocm_sdk_core/lib/libhiprtc.so.7"])
+def test_code_from_a_wheels_hiprtc_states_the_rocm_that_it_needs(tmp_path, monkeypatch, name):
+    (tmp_path / name).parent.mkdir(parents=True)
+    (tmp_path / name).touch()
+    torch = host.TorchBuild(
+        version="2.9", folder=str(tmp_path / "torch"), hip="7.1.25424-4179531dcd"
+    )
     monkeypatch.setattr(host, "torch_build", lambda: torch)
-    for name in ("ROCM_PATH", "ROCM_HOME", "HIP_PATH"):
-        monkeypatch.delenv(name, raising=False)
-    best = _toolchain.recipes(Sources(files=[__file__]), "gfx942")[0]
+    for variable in _search.HOME_VARIABLES:
+        monkeypatch.delenv(variable, raising=False)
+    best = opdock_recipes(Sources(files=[__file__]), "gfx942")[0]
     assert (best.toolchain, best.needs_runtime) == ("hiprtc 7.1", (7,))
