@@ -16,7 +16,9 @@ class HipDriver(gpu.Driver):
     launch_kernel = "hipModuleLaunchKernel"
 
     def __init__(self) -> None:
-        path = gpu.mapped_library(f"{LIBRARY}.so") or next(iter(_search.libraries(LIBRARY)), None)
+        # A symbol is also sought in what a library links, so torch's own leads to the right copy.
+        loaded = gpu.mapped_library("libc10_hip.so") or gpu.mapped_library(f"{LIBRARY}.so")
+        path = loaded or next(iter(_search.libraries(LIBRARY)), None)
         if path is None:
             raise FileNotFoundError(f"{LIBRARY} was not found")
         super().__init__(path)

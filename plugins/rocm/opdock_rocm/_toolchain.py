@@ -36,6 +36,7 @@ def opdock_recipes(sources: Sources, target: str) -> list[Recipe] | Unavailable:
             command = gpu.runtime_compile_command(
                 compiler, product="Code", source=source, output=_OUTPUT, preload=_comgr_of(compiler)
             )
+            command.append("-mcode-object-version=5")  # 6 does not load before ROCm 6.3
         else:
             command = [compiler.path, *_CLANG_FLAGS, source, "-o", _OUTPUT]
         return Step(command=[*command, f"--offload-arch={target}", *_FLAGS], output=_OUTPUT)

@@ -62,3 +62,4 @@ def test_code_from_a_wheels_hiprtc_states_the_rocm_that_it_needs(tmp_path, monke
         monkeypatch.delenv(variable, raising=False)
     best = opdock_recipes(Sources(files=[__file__]), "gfx942")[0]
     assert (best.toolchain, best.needs_runtime) == ("hiprtc 7.1", (7,))
+    assert "-mcode-object-version=5" in best.steps[0].command  # whatever the minor release
