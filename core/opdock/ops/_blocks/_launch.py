@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opdock.gpu._driver import THREADS as _THREADS
 from opdock.ops._host import HostLibrary
 from opdock.ops._tensors import NATIVE_DTYPES
 
 DTYPES = {**NATIVE_DTYPES, torch.bool: 3}
-_THREADS = 256  # as in opdock.gpu, which a program with no GPU need not import
 _SEGMENT = 16384
 _GPU_PACK = 8
 _MOST_BLOCKS = 4096
