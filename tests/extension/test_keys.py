@@ -144,6 +144,24 @@ def test_changed_operators_ask_for_a_restart_instead_of_ending_the_process(tmp_p
     assert torch.ops.edited.twice(4) == 8
 
 
+def test_so_do_operators_behind_a_macro_whose_library_failed_as_a_module(tmp_path):
+    """The macro is named as vLLM's is, and uses torch's C interface, which compiles quickly."""
+    text = """
+        #include <torch/csrc/inductor/aoti_torch/c/shim.h>
+        #define TEXT(name) #name
+        #define TORCH_LIBRARY_EXPAND(name, m) static TorchLibraryHandle m; \\
+          static int started = aoti_torch_library_init_def(TEXT(name), "a.cpp", 1, &m);
+        TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, m)
+        static int defined = aoti_torch_library_def(m, "twice(int n) -> int");
+    """
+    source = write(tmp_path / "a.cpp", text)
+    for _ in range(2):
+        with pytest.raises(opdock.BuildError, match="is_python_module=False"):
+            opdock.load_extension("no_module", source)
+    with pytest.raises(opdock.BuildError, match="defined the operators of no_module"):
+        load(source, "no_module")
+
+
 def test_the_precompiled_header_is_made_for_an_edit_and_then_shared(tmp_path, monkeypatch, capfd):
     """With a small header in the place of torch's, which takes a minute and 800 MB."""
     header = write(tmp_path / "torch_headers/torch/extension.h", "#pragma once\n#define BASE 100\n")
@@ -161,5 +179,8 @@ def test_the_precompiled_header_is_made_for_an_edit_and_then_shared(tmp_path, mo
     assert is_used("first", 2)
     assert is_used("second", 3)
     assert not is_used("second", 4, "#define IT_WOULD_NOT_SEE_THIS\n")
-    monkeypatch.setenv("OPDOCK_PRECOMPILE", "0")
+    monkeypatch.setenv("OPDOCK_PRECOMPILE", "off")
     assert not is_used("second", 5)
+    monkeypatch.setenv("OPDOCK_PRECOMPILE", "never")
+    with pytest.raises(opdock.OpdockError, match="OPDOCK_PRECOMPILE has a value"):
+        is_used("second", 6)

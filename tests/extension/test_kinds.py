@@ -86,14 +86,18 @@ def test_flags_are_split_as_torch_splits_them_and_never_expanded(tmp_path):
     assert value(source, extra_cflags=flags) == 300 + len("$HOME `id` $in") + 1
 
 
-def test_sources_with_one_name_and_an_archive_are_all_linked(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "flags",
+    ["-Xlinker -L. -ltwo", "-L. -l:libtwo.a", "-Wl,--whole-archive,{}/libtwo.a,--no-whole-archive"],
+)
+def test_sources_with_one_name_and_a_changing_archive_are_all_linked(tmp_path, monkeypatch, flags):
     monkeypatch.chdir(tmp_path)
     main = returning(tmp_path / "a/x.cpp", "one() + two()", "long one(); long two();")
     other = write(tmp_path / "b/x.cpp", "long one() { return 1; }")
     for number in (10, 20):
         write(tmp_path / "two.cpp", f"long two() {{ return {number}; }}")
         subprocess.run("g++ -fPIC -c two.cpp && ar rc libtwo.a two.o", shell=True, check=True)
-        assert value([main, other], extra_ldflags=["-Xlinker -L.", "-ltwo"]) == number + 1
+        assert value([main, other], extra_ldflags=[flags.format(tmp_path)]) == number + 1
 
 
 def test_a_standalone_program_finds_torch_by_itself(tmp_path, capfd):

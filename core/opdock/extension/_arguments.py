@@ -54,11 +54,13 @@ class Extension:
         """What is read whole into the binary, apart from the headers that these include."""
         forced = values_of([*self.flags, *self.device_flags], "-include")
         archives = [
-            os.path.join(folder, f"lib{name}.a")
+            os.path.join(folder, name[1:] if name.startswith(":") else f"lib{name}.a")
             for folder in values_of(self.link_flags, "-L")
             for name in values_of(self.link_flags, "-l")
         ]
-        archives += [word for word in self.link_flags if word.endswith((".a", ".o"))]
+        for word in self.link_flags:
+            archives += word.split(",") if word.startswith("-Wl,") else [word]
+        archives = [each for each in archives if each.endswith((".a", ".o"))]
         return [*self.sources, *filter(os.path.isfile, [*forced, *archives])]
 
     def own_folders(self) -> list[str]:

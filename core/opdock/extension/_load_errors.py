@@ -8,7 +8,7 @@ from opdock.ops._cxx_library import older_cxx_library
 _FIXES = {
     "undefined symbol": "add the source or library that defines it; c++filt makes its name legible",
     "module export function": "name the module TORCH_EXTENSION_NAME in PYBIND11_MODULE; "
-    "for TORCH_LIBRARY alone, pass is_python_module=False",
+    "for TORCH_LIBRARY alone, pass is_python_module=False and restart Python",
     "cannot open shared object": "name the library in `libraries`, or add -Wl,-rpath,FOLDER to "
     "extra_ldflags",
     "failed to map segment": "put OPDOCK_CACHE_DIR on a file system that is not mounted noexec",

@@ -26,6 +26,9 @@ class Binary(NamedTuple):
 
 _lock = ForkSafeLock()
 _loaded: dict[str, dict[str, ModuleType | str]] = {}  # by name, then by digest
+# By name. A library that then fails as a module has still defined its operators.
+_opened: dict[str, set[Path]] = {}
+_DEFINES_OPERATORS = rb"(?m)^[ \t]*(?:STABLE_)?TORCH_LIBRARY(?!_IMPL)\w*\s*\(\s*(\w+)"
 
 
 def load(extension: Extension, binary: Binary) -> ModuleType | str:
@@ -34,8 +37,10 @@ def load(extension: Extension, binary: Binary) -> ModuleType | str:
     with _lock():
         builds = _loaded.setdefault(extension.name, {})
         if binary.path.name not in builds:
-            if builds:
+            opened = _opened.setdefault(extension.name, set())
+            if opened and binary.path not in opened:
                 _refuse_to_register_twice(extension)
+            opened.add(binary.path)
             try:
                 builds[binary.path.name] = _open(extension, binary, len(builds))
             except (ImportError, OSError) as error:
@@ -65,9 +70,9 @@ def _open(extension: Extension, binary: Binary, earlier_builds: int) -> ModuleTy
 
 def _refuse_to_register_twice(extension: Extension) -> None:
     """torch would end the process."""
-    defined = re.compile(rb"^[ \t]*(?:STABLE_)?TORCH_LIBRARY(?:_FRAGMENT)?\s*\(\s*(\w+)", re.M)
     for _, text in _inputs.reachable(extension.sources, extension.own_folders()):
-        for namespace in map(os.fsdecode, defined.findall(text)):
+        for word in map(os.fsdecode, re.findall(_DEFINES_OPERATORS, text)):
+            namespace = extension.name if word == "TORCH_EXTENSION_NAME" else word
             taken = torch._C._dispatch_get_all_op_names()
             if any(op.startswith(f"{namespace}::") for op in taken):
                 raise BuildError(

@@ -11,7 +11,7 @@ import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from opdock import host
+from opdock import _settings, host
 from opdock.build import _cache, _cold, _inputs, _ninja
 from opdock.build._builder import Job
 from opdock.errors import BuildError
@@ -63,9 +63,15 @@ def _names_in(folder: str) -> list[str]:
     return os.listdir(folder) if os.path.isdir(folder) else []
 
 
+def _wish() -> bool | None:
+    text = _settings._read("OPDOCK_PRECOMPILE").lower()
+    if text not in _settings._SWITCH:
+        raise _settings._invalid("OPDOCK_PRECOMPILE", "1 or 0")
+    return _settings._SWITCH[text] if text else None
+
+
 def _obtain(plan: Plan, cache: Path, flags: Sequence[str]) -> Path | None:
-    wish = os.environ.get("OPDOCK_PRECOMPILE", "").strip()
-    if wish == "0":
+    if (wish := _wish()) is False:
         return None
     own = plan.extension.own_folders()
     command = [
@@ -91,7 +97,7 @@ def _obtain(plan: Plan, cache: Path, flags: Sequence[str]) -> Path | None:
     with contextlib.suppress(OSError, BuildError):  # the extension's own compile will say why
         if path := _cache.find(entry):
             return path
-        is_worth_it = wish == "1" or _is_rebuilt(plan, cache, key)
+        is_worth_it = wish or _is_rebuilt(plan, cache, key)
         if is_worth_it and shutil.disk_usage(cache).free > _ROOM_FOR_IT:
             job = Job("torch's headers", recipe(*flags), sources, content, cache, entry)
             return _cold.build(job).path
