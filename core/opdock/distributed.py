@@ -19,6 +19,7 @@ dist: Any = torch.distributed  # most of its names exist only if it is available
 _LAUNCHERS_SET = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 # How many processes srun, Open MPI and MPICH started. They set none of the above.
 _OTHER_SIZES = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+_FROM_THE_LAUNCHER = ("init_method", "store", "rank", "world_size")
 _calls = itertools.count()
 
 
@@ -28,6 +29,11 @@ def init(*, timeout: timedelta | None = None, **options: Any) -> torch.device:
     If the ranks chose different backends, or one cannot start, every rank raises. With no launcher
     the group holds this process alone. `options` go to `torch.distributed.init_process_group`.
     """
+    if given := [name for name in _FROM_THE_LAUNCHER if name in options]:
+        raise TypeError(
+            f"init takes no {given[0]}, since it reads {', '.join(_LAUNCHERS_SET)}; "
+            "set those, or call torch.distributed.init_process_group first"
+        )
     if not dist.is_available():
         raise OpdockError("this torch was built without torch.distributed.", fix="install another")
     if dist.is_initialized():
@@ -39,13 +45,19 @@ def init(*, timeout: timedelta | None = None, **options: Any) -> torch.device:
         device = accelerator.set_device()
         backend = options.pop("backend", None) or accelerator.communication_backend
         if not backend:
-            raise OpdockError(f"{accelerator.name} has no communication backend.")
+            raise OpdockError(
+                f"{accelerator.name} has no communication backend.",
+                fix='name one, as in init(backend="gloo")',
+            )
         outcome = True, f"{accelerator.name} over {backend}"
     except Exception as error:
+        if size == 1:
+            raise
         outcome = False, describe_exception(error)
     prefix = f"opdock/{next(_calls)}"
     _agree(dist.PrefixStore(f"{prefix}/choice", store), rank, size, outcome)
-    if device.type == "cuda":  # torch 2.6 refuses any other
+    # torch 2.6 refuses any other device, and no release takes one that the backend does not serve.
+    if device.type == "cuda" and (":" not in backend or "cuda:" in backend):
         options.setdefault("device_id", device)
     store = dist.PrefixStore(prefix, store)
     dist.init_process_group(
@@ -64,7 +76,7 @@ def _meet(timeout: timedelta) -> tuple[Any, int, int]:
     if missing:
         raise OpdockError(
             "this rank cannot find the others.",
-            found=f"{', '.join(missing)} is not set",
+            found=f"it has no {', '.join(missing)}",
             fix=f"start it with torchrun, or set {', '.join(_LAUNCHERS_SET)}",
         )
     store, rank, size = next(dist.rendezvous("env://", timeout=timeout))

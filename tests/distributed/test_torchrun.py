@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import opdock.distributed
-from support.programs import ROOT, finish, good_plugin
+from support.programs import ROOT, good_plugin
 
 
 def free_port():
@@ -38,16 +38,25 @@ def test_the_ranks_tests_pass_under_torchrun(tmp_path):
 
 
 @pytest.mark.slow
-def test_every_rank_hears_of_one_that_chose_otherwise_and_one_that_failed(site):
+def test_every_rank_hears_of_one_that_chose_otherwise_and_one_that_failed(site, tmp_path):
     site.install("other", good_plugin(priority=0))
     shared = {"WORLD_SIZE": 3, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    code = "import opdock.distributed; opdock.distributed.init()"
-    ranks = [
-        site.start(code, RANK=rank, OPDOCK_ACCELERATOR=name, **shared)
-        for rank, name in enumerate(["cpu", "other", "missing"])
-    ]
-    for rank in ranks:
-        said = finish(rank, status=1).stderr
+    code = """
+        import multiprocessing, os, sys, opdock.distributed
+        def main(rank, name):
+            os.environ.update(RANK=str(rank), OPDOCK_ACCELERATOR=name)
+            sys.stderr = open(f"{rank}.log", "w")
+            opdock.distributed.init()
+        Process = multiprocessing.get_context("fork").Process  # so torch is imported once
+        names = enumerate(["cpu", "other", "missing"])
+        ranks = [Process(target=main, args=each, daemon=True) for each in names]
+        for rank in ranks:
+            rank.start()
+        assert [rank.join(120) or rank.exitcode for rank in ranks] == [1, 1, 1]
+    """
+    site.run(code, cwd=tmp_path, OMP_NUM_THREADS=1, **shared)
+    for rank in range(3):
+        said = (tmp_path / f"{rank}.log").read_text()
         assert "the ranks cannot all start on one backend" in said
         assert "rank 0: cpu over gloo" in said
         assert "rank 1: other over gloo" in said
@@ -64,7 +73,7 @@ def test_with_no_launcher_the_group_is_this_process(monkeypatch):
 
 def test_a_launch_that_is_half_set_up_names_what_is_missing(monkeypatch):
     monkeypatch.setenv("RANK", "1")
-    with pytest.raises(opdock.OpdockError, match="WORLD_SIZE, MASTER_ADDR, MASTER_PORT is not set"):
+    with pytest.raises(opdock.OpdockError, match="has no WORLD_SIZE, MASTER_ADDR, MASTER_PORT"):
         opdock.distributed.init()
 
 
@@ -87,10 +96,30 @@ def test_a_backend_may_be_named(monkeypatch):
     dist.destroy_process_group()
 
 
-@pytest.mark.parametrize(("name", "is_given"), [("cuda:1", True), ("xpu:1", False)])
-def test_only_a_cuda_device_is_given_to_torch_whose_2_6_refuses_others(monkeypatch, name, is_given):
+@pytest.mark.parametrize("name", ["init_method", "store", "rank", "world_size"])
+def test_an_argument_that_is_the_launchers_to_give_is_refused(name):
+    with pytest.raises(TypeError, match=f"init takes no {name}, since it reads RANK"):
+        opdock.distributed.init(**{name: 1})
+
+
+def test_a_process_that_is_alone_gets_its_own_error(monkeypatch):
+    monkeypatch.setenv("OPDOCK_ACCELERATOR", "missing")
+    with pytest.raises(opdock.BackendUnavailableError):
+        opdock.distributed.init()
+
+
+@pytest.mark.parametrize(
+    ("name", "backend", "is_given"),
+    [
+        ("cuda:1", "nccl", True),
+        ("cuda:1", "cpu:gloo,cuda:nccl", True),
+        ("cuda:1", "cpu:gloo", False),
+        ("xpu:1", "gloo", False),
+    ],
+)
+def test_torch_is_given_only_a_device_that_it_accepts(monkeypatch, name, backend, is_given):
     device, given = torch.device(name), {}
     monkeypatch.setattr(type(opdock.get_accelerator()), "set_device", lambda self: device)
     monkeypatch.setattr(dist, "init_process_group", lambda _, **options: given.update(options))
-    assert opdock.distributed.init() == device
+    assert opdock.distributed.init(backend=backend) == device
     assert given.get("device_id") == (device if is_given else None)
