@@ -199,10 +199,11 @@ def test_a_checkpoint_suits_plain_trainer_and_obeys_a_new_limit(make_trainer, tm
     assert_same_run(ours, theirs)
 
 
-def test_optim_chooses_adagrad(make_trainer):
-    theirs = make_trainer(optim="adagrad")
+def test_optim_chooses_adagrad_with_its_optim_args(make_trainer):
+    arguments = {"optim": "adagrad", "optim_args": "lr_decay=0.5, eps=0.01"}
+    theirs = make_trainer(**arguments)
     theirs.train()
-    ours = make_trainer(optim="adagrad")
+    ours = make_trainer(**arguments)
     install(ours)
     ours.train()
     assert type(ours.optimizer.optimizer) is opdock.optim.Adagrad

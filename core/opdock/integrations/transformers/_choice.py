@@ -14,12 +14,8 @@ from opdock import optim
 from opdock.errors import OpdockError
 from opdock.optim._optimizer import MultiTensorOptimizer
 
-#: By the value of `optim` in TrainingArguments: our class, and what Trainer passes to torch's.
-_SAME_MATHS: dict[str, tuple[str, dict[str, Any]]] = {
-    "adamw_torch": ("AdamW", {}),
-    "adamw_torch_fused": ("AdamW", {"fused": True}),
-    "adagrad": ("Adagrad", {}),
-}
+#: By the value of `optim` in TrainingArguments: our class, which takes the arguments of torch's.
+_SAME_MATHS = {"adamw_torch": "AdamW", "adamw_torch_fused": "AdamW", "adagrad": "Adagrad"}
 _SET_BY_TRAINER = {
     "lr": "learning_rate",
     "weight_decay": "weight_decay",
@@ -68,5 +64,4 @@ def _same_maths(args: Any) -> tuple[Any, dict[str, Any]]:
             fix=f"set optim to one of {', '.join(_SAME_MATHS)}, or name a class: "
             "install(trainer, opdock.optim.AdamW)",
         )
-    class_name, extra = _SAME_MATHS[name]
-    return getattr(optim, class_name), extra
+    return getattr(optim, _SAME_MATHS[name]), Trainer.get_optimizer_cls_and_kwargs(args)[1]
