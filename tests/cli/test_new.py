@@ -39,8 +39,14 @@ def test_it_passes_its_own_test(site):
 
 @pytest.mark.slow
 def test_it_is_in_report_check_and_bench(site):
-    checked = site.opdock("check", "--op", "my_axpy", OPDOCK_REQUIRE_NATIVE=1).stdout
-    assert re.search(r"^ok +op:my_axpy", checked, re.MULTILINE)
+    code = """
+        import sys
+        from opdock.cli import _check, main
+        every = _check.check_names  # tests/conformance makes the backend's own checks
+        _check.check_names = lambda ops: [each for each in every(ops) if each.startswith("op:")]
+        sys.exit(main(["check", "--op", "my_axpy"]))
+    """
+    assert re.match(r"ok +op:my_axpy", site.run(code, OPDOCK_REQUIRE_NATIVE=1).stdout)
     results = json.loads(site.opdock("bench", "my_axpy", "--json", "--rounds", 1).stdout)["results"]
     assert [each["origin"] for each in results] == ["cached"] * 2
     ops = site.report(OPDOCK_DISABLE="cuda,rocm")["backends"]["cpu"]["ops"]
@@ -86,7 +92,7 @@ def test_one_wheel_holds_it_for_all_three_backends_and_is_found_once_installed(s
 
 
 @pytest.mark.slow
-def test_check_catches_a_wrong_kernel(site, tmp_path):
+def test_bench_catches_a_wrong_kernel(site, tmp_path):
     copy = Site(tmp_path)
     subprocess.run(["cp", "-r", *site.folder.glob("my_axpy*"), copy.folder], check=True)
     kernel = copy.folder / "my_axpy/kernel.cpp"
@@ -106,7 +112,7 @@ def test_a_package_that_crashes_on_import_does_not_end_the_report(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["My-Op", "9lives", "class", "../up", "json", "torch", "adam", "here"]
+    "name", ["My-Op", "9lives", "class", "../up", "json", "torch", "adam", "name", "here"]
 )
 def test_a_bad_or_taken_name_writes_nothing(tmp_path, monkeypatch, capsys, name):
     monkeypatch.chdir(tmp_path)
@@ -114,6 +120,12 @@ def test_a_bad_or_taken_name_writes_nothing(tmp_path, monkeypatch, capsys, name)
     assert main(["new", "op", name]) == 1
     assert "fix:" in capsys.readouterr().err
     assert [each.name for each in tmp_path.rglob("*")] == ["here"]
+
+
+def test_the_name_of_another_packages_op_is_taken(tmp_path):
+    site = Site(tmp_path)
+    (site.install("ops", "") / "entry_points.txt").write_text("[opdock.ops]\nsnake = test_ops:op\n")
+    assert "taken by an op" in site.opdock("new", "op", "snake", status=1, cwd=tmp_path).stderr
 
 
 def test_a_target_list_must_say_which_of_several_backends_it_is_for(capsys):

@@ -1,12 +1,10 @@
 """Two backends for one device type."""
 
-import pytest
 import torch
 
 import opdock
 from opdock import registry
 from opdock.cli import main
-from opdock.testing._cases import serving
 
 
 class Vendor:
@@ -32,10 +30,8 @@ def test_ops_reach_a_second_backend_only_through_it_or_while_routed():
         accelerator = opdock.get_accelerator()
         assert accelerator.name == "vendor"
         assert (opdock.ops.grad_norm(grads), accelerator.load_op("grad_norm")(grads)) == (4, 7)
-        with pytest.raises(opdock.OpdockError, match="another backend does"):
-            serving(accelerator, "grad_norm", torch.device("cpu"))
         with registry.routed(accelerator.backend):
-            assert serving(accelerator, "grad_norm", torch.device("cpu")).origin == "plugin"
+            assert opdock.ops.load("grad_norm") is accelerator.load_op("grad_norm")
             assert opdock.ops.grad_norm(grads) == 7
         assert opdock.ops.grad_norm(grads) == 4
 

@@ -294,7 +294,7 @@ def test_an_absent_backend_fails_only_if_its_device_is_wanted():
         "vendor", plugin(detect=Unavailable(reason="none", fix="buy one"))
     ):
         assert failures("vendor") == ["backend"]
-        assert failures("vendor", device=False) == []
+        assert failures("vendor", use_device=False) == []
 
 
 def test_one_fault_that_breaks_a_backend_is_one_failure():
@@ -306,4 +306,4 @@ def test_a_plugin_for_a_newer_contract_never_passes():
     newer = plugin()
     newer.OPDOCK_CONTRACT = hookspecs.CONTRACT_VERSION + 1
     with opdock.register_backend("vendor", newer):
-        assert failures("vendor", device=False) == ["backend"]
+        assert failures("vendor", use_device=False) == ["backend"]

@@ -9,14 +9,16 @@ from pathlib import Path
 
 from opdock import host, registry
 from opdock.errors import OpdockError
-from opdock.testing._conformance.plan import built_in_ops
+from opdock.testing._conformance.plan import known_ops
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _NEXT_STEPS = {
     "backend": ("opdock check NAME", "OPDOCK_ACCELERATOR=NAME opdock report"),
     "op": ("pytest NAME/tests", "opdock bench NAME"),
 }
-_TORCH_NAMESPACES = ("aten", "prim", "prims", "quantized", "c10d")
+_TORCH_NAMESPACES = ("aten", "prim", "prims", "quantized", "c10d", "higher_order")
+# These would be torch.ops.NAME.NAME, where torch has something else.
+_TORCH_ATTRIBUTES = ("name", "load_library", "loaded_libraries", "import_module")
 # A backend of such a name would take the place of the real one, installed or not.
 _DEVICES = ("generic", "cpu", "cuda", "rocm", "xpu", "mps")
 
@@ -41,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise OpdockError(
             f"./{name} cannot be made.", found=str(error), fix="choose another name or folder"
         ) from error
-    steps = (step.replace("NAME", name) for step in ("pip install ./NAME", *_NEXT_STEPS[kind]))
+    steps = (step.replace("NAME", name) for step in ("pip install -e ./NAME", *_NEXT_STEPS[kind]))
     print(f"Wrote ./{name}. Next:", *steps, sep="\n  ")
     return 0
 
@@ -56,7 +58,9 @@ def _backend_owner(name: str) -> str:
 
 
 def _op_owner(name: str) -> str:
-    if name in (*_TORCH_NAMESPACES, *built_in_ops()):
+    if name in (*_TORCH_NAMESPACES, *_TORCH_ATTRIBUTES):
+        return "torch.ops"
+    if name in known_ops():
         return "an op"
     is_module = name == "tests" or name in sys.stdlib_module_names or host.is_installed(name)
     return "a module" if is_module else ""

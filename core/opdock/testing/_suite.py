@@ -18,7 +18,7 @@ class BackendSuite:
     plugin: ClassVar[object] = None
     # The rest are the arguments of `check_backend`.
     ops: ClassVar[Sequence[str] | None] = None
-    device: ClassVar[bool] = True
+    use_device: ClassVar[bool] = True
     timeout: ClassVar[float] = TIMEOUT
 
     _examiner: ClassVar[Examiner]
@@ -35,7 +35,7 @@ class BackendSuite:
         with ExitStack() as stack:
             if cls.plugin is not None:
                 stack.enter_context(registry.register_backend(cls.backend, cls.plugin))
-            examiner = Examiner(cls.backend, cls.device, cls.timeout)
+            examiner = Examiner(cls.backend, cls.use_device, cls.timeout)
             cls._examiner = stack.enter_context(closing(examiner))
             cls._held = stack.pop_all()
 

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import torch
 
 from opdock import Accelerator, ops
-from opdock.errors import OpdockError
 from opdock.ops._op import BUILT_IN, declaration
 
 
@@ -37,14 +36,5 @@ def cases(op: str, device: torch.device, elements: int) -> Iterator[Case]:
 
 
 def serving(accelerator: Accelerator, op: str, device: torch.device) -> ops.LoadedOp:
-    """The op that the cases will run, which must be this accelerator's.
-
-    It always is inside `registry.routed(accelerator.backend)`.
-    """
-    loaded, own = ops.load(op, device), accelerator.load_op(op, device)
-    if loaded is not own and (loaded.native or own.native):
-        raise OpdockError(
-            f"{accelerator.name} does not serve ops on {device}; another backend does.",
-            fix="put that backend in OPDOCK_DISABLE",
-        )
-    return loaded
+    """The op that the cases run while ops are routed to this accelerator."""
+    return accelerator.load_op(op, device)

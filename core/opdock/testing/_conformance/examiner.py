@@ -56,15 +56,19 @@ class Examiner:
 
 
 def check_backend(
-    name: str, ops: Sequence[str] | None = None, *, device: bool = True, timeout: float = TIMEOUT
+    name: str,
+    ops: Sequence[str] | None = None,
+    *,
+    use_device: bool = True,
+    timeout: float = TIMEOUT,
 ) -> list[Outcome]:
     """Make every check of a backend, going on after a failure, and list how each ended.
 
     Args:
         ops: the ops to check; by default, all.
-        device: False leaves out what needs the device, and only compiles the kernels.
+        use_device: False leaves out what needs the device, and only compiles the kernels.
         timeout: the seconds that one check of an installed backend may take, with its builds.
     """
     checks = plan.check_names(ops)
-    with contextlib.closing(Examiner(name, device, timeout)) as examiner:
+    with contextlib.closing(Examiner(name, use_device, timeout)) as examiner:
         return [examiner.run(check) for check in checks]

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from opdock import Accelerator, registry
+from opdock import Accelerator, ops, registry
 from opdock._text import describe_exception
 from opdock.errors import OpdockError
 from opdock.ops._op import Kernel, declaration
-from opdock.testing._cases import Case, cases, serving
+from opdock.testing._cases import Case, cases
 from opdock.testing._conformance import watching
 from opdock.testing._conformance.subject import Skip, Subject, require
 
@@ -24,7 +24,7 @@ def check(subject: Subject, op: str) -> str:
 
 def _on(accelerator: Accelerator, op: str, place: torch.device) -> str:
     backend = accelerator.backend
-    loaded = serving(accelerator, op, place)
+    loaded = ops.load(op, place)
     require(
         loaded.native
         or not (loaded.name in backend.kernels or backend.name in declaration(op).sources),

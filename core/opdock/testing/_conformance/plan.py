@@ -24,9 +24,7 @@ FIRST_CONTACT = {
 def check_names(ops: Sequence[str] | None) -> list[str]:
     if isinstance(ops, str):
         raise TypeError(f"ops must be a list of names, such as [{ops!r}]")
-    known = list(
-        dict.fromkeys([*built_in_ops(), *(e.name for e in registry.entries("opdock.ops"))])
-    )
+    known = known_ops()
     # An op that a test declares itself goes by its qualified name.
     if unknown := [op for op in ops or () if op not in known and "::" not in op]:
         raise OpdockError(f"there is no op {unknown[0]!r}.", fix=f"choose from {listing(known)}")
@@ -38,6 +36,11 @@ def check_names(ops: Sequence[str] | None) -> list[str]:
         *(f"capability:{name}" for name in CAPABILITIES),
         *(f"op:{op}" for op in dict.fromkeys(known if ops is None else ops)),
     ]
+
+
+def known_ops() -> list[str]:
+    published = (entry.name for entry in registry.entries("opdock.ops"))
+    return list(dict.fromkeys([*built_in_ops(), *published]))
 
 
 def built_in_ops() -> list[str]:
