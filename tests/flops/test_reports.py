@@ -90,6 +90,11 @@ def test_get_model_profile_returns_numbers_or_deepspeed_s_strings(model, capsys)
     assert get_model_profile(huge, (1, 50_000)) == ("3 G", "1.5 GMACs", "1.5 B")
 
 
+def test_get_model_profile_makes_a_floating_input_for_a_model_with_integer_parameters(model):
+    model.double().codes = nn.Parameter(torch.zeros(1, dtype=torch.int8), requires_grad=False)
+    assert get_model_profile(model, (2, 100), print_profile=False, as_string=False)[1] == 44000
+
+
 def test_get_model_profile_evaluates_and_puts_the_modes_back():
     model = nn.Sequential(nn.BatchNorm1d(4), nn.Dropout().eval())
     assert get_model_profile(model, (3, 4), as_string=False)[0] == 2 * 12

@@ -2,11 +2,13 @@
 
 import copy
 import random
+import types
 
 import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+from torch.utils.checkpoint import checkpoint
 
 from opdock.flops import profile
 
@@ -102,6 +104,46 @@ def test_a_training_step_that_is_under_way_can_finish():
     assert profile(head, (hidden,), backward=True).backward_macs == 2 * 4 * 3 * 2
     loss.backward()
     assert torch.equal(model[0].weight.grad, expected)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_an_earlier_graph_that_the_model_reaches_is_not_freed(reentrant):
+    model, weight = nn.Linear(3, 3), torch.ones(3, requires_grad=True)
+    carried = types.SimpleNamespace(state=weight.square())  # as a recurrent model keeps one
+    model.register_forward_pre_hook(lambda _, args: args[0].state)
+    if reentrant:
+        model.forward = lambda x: checkpoint(model.weight.mv, x, use_reentrant=True)
+    profile(model, (carried,), backward=True, latency=True)
+    carried.state.sum().backward()
+    assert weight.grad.tolist() == [2, 2, 2]
+
+
+def test_a_graph_that_profiling_made_is_freed_as_the_pass_goes():
+    made = []
+    model = nn.Sequential(nn.Linear(3, 3), nn.Tanh())
+    model.register_forward_hook(lambda module, args, out: made.append(out))
+    profile(model, (torch.ones(3),), backward=True)
+    with pytest.raises(RuntimeError, match="a second time"):
+        made[0].sum().backward()
+
+
+def test_autocast_keeps_no_cast_of_a_weight_that_was_put_back():
+    model, x = nn.Sequential(nn.Embedding(4, 4, max_norm=0.1), nn.Linear(4, 4)), torch.eye(4)
+    model[1].weight = model[0].weight
+    with torch.autocast("cpu"):
+        expected = model[1](x)
+    for backward in (False, True):
+        with torch.autocast("cpu"):
+            profile(model, (torch.arange(4),), backward=backward)
+            assert torch.equal(model[1](x), expected)
+
+
+def test_an_expanded_buffer_is_put_back():
+    model, base = nn.Identity(), torch.ones(1)
+    model.register_buffer("expanded", base.expand(4))
+    model.register_forward_hook(lambda *_: base.add_(1))
+    profile(model, (1,))
+    assert model.expanded.tolist() == [1] * 4
 
 
 def test_the_model_may_write_to_an_input_that_is_not_a_leaf():

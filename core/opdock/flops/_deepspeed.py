@@ -16,6 +16,7 @@ from opdock.flops._call import Call, is_lazy
 from opdock.flops._profile import run
 from opdock.flops._result import Profile
 from opdock.flops._table import one_line, short
+from opdock.flops._tensors import like_input
 
 
 def get_model_profile(
@@ -98,7 +99,7 @@ def _input(model: nn.Module, shape: object) -> torch.Tensor:
         raise TypeError(f"input_shape must be a tuple of integers, not {shape!r}")
     if not shape or min(shape) < 0:
         raise ValueError(f"input_shape needs one or more sizes, none negative, not {shape}")
-    like = next(model.parameters(), torch.empty(0))
+    like = like_input(model)
     return torch.zeros(shape, dtype=like.dtype, device=like.device)
 
 

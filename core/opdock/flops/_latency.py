@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from opdock.flops._backward import prepare_backward
+from opdock.flops._backward import next_node_number, prepare_backward
 from opdock.flops._call import Call, uncompiled
 from opdock.flops._state import State
 from opdock.flops._tracker import Tracker
@@ -35,8 +35,9 @@ def measure(call: Call, root: Row, state: State, backward: bool, warm_up: int) -
 
     def whole() -> tuple[float, float]:
         state.restore()
+        first_node = next_node_number()
         output, seconds = timed(call)
-        return seconds, timed(prepare_backward(output))[1] if backward else 0.0
+        return seconds, timed(prepare_backward(output, first_node))[1] if backward else 0.0
 
     def by_module() -> Mapping[Row, float]:
         state.restore()

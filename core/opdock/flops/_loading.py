@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from opdock._text import describe_exception
 from opdock.errors import OpdockError
+from opdock.flops._tensors import like_input
 
 _FORMS = "write module:name, file.py:name, module:name(literal arguments) or hf:name"
 
@@ -27,8 +28,7 @@ class Input(NamedTuple):
 
     def tensor(self, model: nn.Module) -> Tensor:
         """Ones, which are valid as token ids, as labels and as a mask that hides nothing."""
-        floats = (parameter for parameter in model.parameters() if parameter.is_floating_point())
-        like = next(floats, torch.empty(0))
+        like = like_input(model)
         dtype = self.dtype or like.dtype
         keeps_values = like.is_meta and not (dtype.is_floating_point or dtype.is_complex)
         return torch.ones(self.shape, dtype=dtype, device="cpu" if keeps_values else like.device)

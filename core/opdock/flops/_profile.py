@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from opdock.flops._backward import prepare_backward
+from opdock.flops._backward import next_node_number, prepare_backward
 from opdock.flops._call import Call, uncompiled
 from opdock.flops._counter import Counter
 from opdock.flops._latency import measure
@@ -51,7 +51,7 @@ def run(
     state = State(call.module, call.inputs)
     if latency and state.uses_meta:
         raise ValueError("latency cannot be measured on the meta device; use a real device")
-    tracker = Tracker(root)
+    tracker, first_node = Tracker(root), next_node_number()
     try:
         # Autograd's own threads would number their nodes apart, and be taken for strangers.
         single_thread = torch.autograd.set_multithreading_enabled
@@ -59,7 +59,7 @@ def run(
             output = call()
             if backward:
                 tracker.in_backward = True
-                prepare_backward(output)()
+                prepare_backward(output, first_node)()
             del output
         timings = measure(call, root, state, backward, warm_up) if latency else None
     finally:

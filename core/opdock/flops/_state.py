@@ -28,15 +28,15 @@ class _SavedTensor:
 
     def copy_values(self) -> None:
         if self._values is None and not self.tensor.is_meta:
-            self._values = self._data.clone()
+            self._values = _unexpanded(self._data).clone()
 
     def restore(self) -> None:
         tensor = self.tensor
         if _form(tensor) != self._form:
             tensor.data = self._data
-        if self._values is not None and not _same(self._data, self._values):
+        if self._values is not None and not _same(_unexpanded(self._data), self._values):
             with torch.inference_mode(self._data.is_inference()):
-                self._data.copy_(self._values)
+                _unexpanded(self._data).copy_(self._values)
         if tensor.is_leaf and tensor.requires_grad != self._requires_grad:
             tensor.requires_grad = self._requires_grad
         if tensor.is_leaf and tensor.grad is not self.grad:
@@ -50,6 +50,14 @@ def _form(tensor: Tensor) -> tuple[object, ...]:
 
 def _is_plain(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and is_dense(tensor)
+
+
+def _unexpanded(tensor: Tensor) -> Tensor:
+    """Each element once: torch refuses to write to an expanded tensor."""
+    for dim, stride in enumerate(tensor.stride() if _is_plain(tensor) else ()):
+        if stride == 0 and tensor.size(dim) > 1:
+            tensor = tensor.narrow(dim, 0, 1)
+    return tensor
 
 
 def _same(a: Tensor, b: Tensor) -> bool:
@@ -103,6 +111,7 @@ class State:
     def restore(self) -> None:
         for undo in self._undo:
             undo()
+        torch.clear_autocast_cache()  # it may hold casts of weights that have just been put back
 
     def _remember(self, start: object) -> None:
         pending = [start]

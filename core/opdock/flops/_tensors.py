@@ -1,10 +1,10 @@
-"""Finds the tensors in a call's arguments and results."""
+"""Finds the tensors of a call, and asks what kind they are."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def tensors_in(value: object) -> Iterator[Tensor]:
@@ -19,6 +19,13 @@ def tensors_in(value: object) -> Iterator[Tensor]:
     elif dataclasses.is_dataclass(type(value)):
         fields = dataclasses.fields(value)  # type: ignore[arg-type]
         yield from tensors_in([getattr(value, field.name, None) for field in fields])
+
+
+def like_input(model: nn.Module) -> Tensor:
+    """A tensor with the dtype and the device that the model's input most likely needs."""
+    parameters = list(model.parameters())
+    floats = (parameter for parameter in parameters if parameter.is_floating_point())
+    return next(floats, torch.empty(0, device=parameters[0].device if parameters else None))
 
 
 def is_sparse(tensor: Tensor) -> bool:

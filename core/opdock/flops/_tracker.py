@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from opdock.flops._backward import next_node_number
 from opdock.flops._cost import Cost
 from opdock.flops._tree import Row, nearest
 
@@ -94,5 +95,5 @@ class Tracker:
 
     def _note_owner(self) -> None:
         owner = self._current()
-        self._node_numbers.append(torch._C._autograd._get_sequence_nr())
+        self._node_numbers.append(next_node_number())
         self._node_owners.append(owner)
