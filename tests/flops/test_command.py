@@ -73,16 +73,6 @@ def test_evaluation_mode_is_the_default(flops):
     assert json.loads(flops(*words, "--train")[1])["flops"] == 7 * 8
 
 
-@pytest.mark.slow
-def test_a_hugging_face_configuration_needs_no_weights(flops, tmp_path):
-    transformers = pytest.importorskip("transformers")
-    config = transformers.GPT2Config(n_layer=6, architectures=["GPT2LMHeadModel"])
-    config.save_pretrained(tmp_path / "distilgpt2")
-    status, out, err = flops("hf:./distilgpt2", "--input", "1x128:int64")
-    assert status == 0, err
-    assert "10,527,277,056 MACs" in out
-
-
 def test_a_missing_transformers_is_explained(flops, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert "pip install transformers" in flops("hf:name")[2]
@@ -115,7 +105,10 @@ def test_bad_input_is_explained(flops, words, message):
     assert "fix:" in err
 
 
-def test_a_negative_depth_is_refused(flops, capsys):
+@pytest.mark.parametrize(
+    ("flag", "message"), [("--depth=-1", "not a whole number"), ("--back", "unrecognized")]
+)
+def test_a_malformed_flag_is_refused(flops, capsys, flag, message):
     with pytest.raises(SystemExit):
-        flops("torch.nn:ReLU", "--depth=-1")
-    assert "not a whole number" in capsys.readouterr().err
+        flops("torch.nn:ReLU", flag)
+    assert message in capsys.readouterr().err

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.allow_abbrev = False  # an abbreviation would become a promise
     parser.add_argument(
         "model",
         metavar="MODEL",
@@ -62,8 +63,8 @@ def _profile(arguments: argparse.Namespace) -> "Profile":
     if device is None and arguments.model.startswith("hf:") and not arguments.latency:
         device = "meta"
     model = load_model(arguments.model, device)
-    model.train(arguments.train)
     try:
+        model.train(arguments.train)
         args = [each.tensor(model) for each in inputs if not each.keyword]
         kwargs = {each.keyword: each.tensor(model) for each in inputs if each.keyword}
         if is_lazy(model):
