@@ -60,6 +60,8 @@ def running_cluster():
         (home / "hide").mkdir()
         (home / "hide/opdock.py").write_text("raise ImportError('this node has no opdock')")
         node = {**env, "PYTHONPATH": str(home / "hide"), "ON_THE_NODE": "yes"}
+        # The head forks for each ray:// client, and gRPC's fork handlers crash some such children.
+        node["GRPC_ENABLE_FORK_SUPPORT"] = "0"
         start = [
             *(sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block"),
             *("--disable-usage-stats", "--include-dashboard=false", "--node-ip-address=127.0.0.1"),

@@ -1,7 +1,10 @@
+from unittest.mock import Mock
+
 import pytest
 
 from opdock import OpdockError, remote
 from opdock.remote.runners._ray_placement import choose_resources
+from opdock.remote.runners.ray import _connect
 
 NODES = [
     {"CPU": 8, "GPU": 8, "accelerator_type:H100": 1},
@@ -58,17 +61,17 @@ def test_an_address_that_is_no_cluster_s_is_refused(project, address):
     assert "ray://HEAD:10001" in done.stderr
 
 
-def test_a_client_server_that_dies_at_its_start_is_tried_again_but_not_for_ever():
-    from unittest.mock import Mock
-
-    from opdock.remote.runners.ray import _join
-
+def test_a_client_server_that_dies_at_its_start_is_tried_again_but_not_for_ever(monkeypatch):
+    monkeypatch.setattr("opdock.remote.runners.ray._knock", Mock())
     died = ConnectionAbortedError("RuntimeError: Starting Ray client server failed. See ...")
     ray = Mock(init=Mock(side_effect=[died, None]))
-    _join(ray, "an address")
+    _connect(ray, "nowhere")
     assert ray.init.call_count == 2
-    for error, calls in ((died, 3), (ConnectionAbortedError("wrong token"), 1)):
+    for error, calls, fix in (
+        (died, 3, "GRPC_ENABLE_FORK_SUPPORT=0"),
+        (ConnectionAbortedError("wrong token"), 1, "the cluster's token"),
+    ):
         ray = Mock(init=Mock(side_effect=error))
-        with pytest.raises(ConnectionAbortedError):
-            _join(ray, "an address")
+        with pytest.raises(OpdockError, match=fix):
+            _connect(ray, "nowhere")
         assert ray.init.call_count == calls

@@ -76,6 +76,8 @@ def _connect(ray: Any, address: str) -> None:
     try:
         _knock(ray, address)
         _join(ray, address)
+    except OpdockError:
+        raise
     except Exception as error:
         where = "on this machine" if address == "auto" else f"at {address}"
         raise OpdockError(
@@ -86,12 +88,19 @@ def _connect(ray: Any, address: str) -> None:
 
 
 def _join(ray: Any, address: str, tries: int = 3) -> None:
+    """The head forks a server for each client, and gRPC's fork handlers crash some at random."""
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except ConnectionAbortedError as error:
-        # The head starts a process for each client, which now and then dies at once.
-        if tries == 1 or "Starting Ray client server failed" not in str(error):
+        if "Starting Ray client server failed" not in str(error):
             raise
+        if tries == 1:
+            raise OpdockError(
+                f"the Ray cluster at {address} cannot start a server for this client.",
+                found=describe_exception(error),
+                fix="start the head with GRPC_ENABLE_FORK_SUPPORT=0, or use HEAD:6379 on a node",
+            ) from error
+        note("the cluster's server for this client died as it started; trying again")
         _join(ray, address, tries - 1)
 
 
