@@ -2,11 +2,13 @@ import json
 import os
 import pty
 import shlex
+import sys
 
 import pytest
 
 from opdock import remote
 from remote.harness import finish
+from support.programs import script
 from support.tools import program
 
 
@@ -74,6 +76,13 @@ def test_only_named_variables_are_sent_and_values_stay_text(project):
     seen = json.loads(done.stdout)
     assert (seen["NAMED"], seen["GIVEN"], seen["EMPTY"]) == (awkward, "x=y", "")
     assert "UNNAMED" not in seen
+
+
+def test_python_is_the_interpreter_whose_libraries_were_checked(project, tmp_path):
+    script(tmp_path / "python", "echo another")
+    own = os.path.dirname(sys.executable)
+    project.env["PATH"] = f"{tmp_path}:{own}:{project.env['PATH']}"
+    assert project.run("--run", "command -v python").stdout == f"{own}/python\n"
 
 
 def test_nothing_is_left_in_the_temporary_folder(project, tmp_path):

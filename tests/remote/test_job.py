@@ -9,6 +9,7 @@ from opdock import cli, remote
         ({"run": " "}, ValueError, "run must not be blank"),
         ({"run": ["ls"]}, TypeError, "run must be a string"),
         ({"compile": "a\0b"}, ValueError, "NUL"),
+        ({"folder": None}, TypeError, "folder must be a path"),
         ({"fetch": "out.txt"}, TypeError, "fetch must be a list"),
         ({"fetch": ["../x"]}, ValueError, "leaves the working folder"),
         ({"fetch": ["/x"]}, ValueError, "leaves the working folder"),
@@ -34,6 +35,7 @@ def test_a_malformed_job_is_refused(fields, error, text):
     [
         ({"run": "opdock bench --json"}, ("opdock", "torch")),
         ({"run": "cd a && X=1 opdock report"}, ("opdock", "torch")),
+        ({"run": "for op in a b; do time opdock bench $op; done"}, ("opdock", "torch")),
         ({"run": "python -m opdock report"}, ("opdock", "torch")),
         ({"run": "ls", "compile": "opdock build"}, ("opdock", "torch")),
         ({"run": "grep opdock notes; ./opdock-demo"}, ()),

@@ -68,7 +68,7 @@ def test_an_earlier_file_is_kept_unless_it_is_the_same(project):
 
 
 def test_returned_files_are_not_sent_with_the_next_job(project):
-    assert fetch("touch result", "result") == ["result"]
+    assert fetch("touch result; echo '*.o' >.gitignore", ".") == ["result"]
     assert project.run("--run", "ls -A; echo end").stdout == "end\n"
 
 

@@ -12,6 +12,8 @@ from opdock._text import describe_exception
 from opdock.errors import OpdockError
 from opdock.remote._console import note
 
+_IGNORE_ALL = b"# Written by opdock, so that the next job does not send this folder.\n*\n"
+
 
 def check_writable(folder: Path) -> None:
     """Refuse now, rather than after the job has been paid for."""
@@ -37,6 +39,9 @@ class Inbox:
         self.discard()
         try:
             target = self._place(name)
+            if name == ".gitignore" and target.is_file() and target.read_bytes() == _IGNORE_ALL:
+                note(f"left .gitignore behind: it would replace that of {self._folder}")
+                return
             partial = target.with_name(f".opdock-{uuid.uuid4().hex}")
             mode = 0o777 if executable else 0o666
             file = open(partial, "xb", opener=lambda path, flags: os.open(path, flags, mode))  # noqa: SIM115
@@ -85,7 +90,7 @@ class Inbox:
             raise ValueError("a link on its path leaves the output folder")
         if not self._folder.exists():
             self._folder.mkdir(parents=True, exist_ok=True)
-            (self._folder / ".gitignore").write_text("*\n")  # or the next job would send it all
+            (self._folder / ".gitignore").write_bytes(_IGNORE_ALL)
         target.parent.mkdir(parents=True, exist_ok=True)
         return target
 

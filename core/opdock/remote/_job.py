@@ -12,7 +12,10 @@ from opdock._text import listing
 from opdock.remote._worker.needs import LIBRARIES
 from opdock.remote._worker.profilers import PROFILERS
 
-_CALLS_OPDOCK = re.compile(r"(?:^|[;&|(\n]|\s-m\s)\s*(?:\w+=\S*\s+)*opdock(?:\s|$)")
+_CALLS_OPDOCK = re.compile(
+    r"(?:^|[;&|({`\n]|\s-m)\s*"  # where a command starts
+    r"(?:(?:\w+=\S*|if|then|else|do|time|env|exec|nice|timeout\s+\S+)\s+)*opdock(?:\s|$)"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +40,8 @@ class Job:
                 _check_text(name, getattr(self, name))
         for name in ("libraries", "fetch"):
             _check_texts(name, getattr(self, name))
+        if not isinstance(self.folder, str | os.PathLike):
+            raise TypeError(f"folder must be a path, not {self.folder!r}")
         _check_positive("timeout", self.timeout)
         _check_positive("max_upload", self.max_upload)
         if self.gpu_memory is not None:

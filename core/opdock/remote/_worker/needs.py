@@ -5,6 +5,7 @@ import importlib.util
 import os
 import platform
 import shlex
+import shutil
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -17,10 +18,10 @@ LIBRARIES = (*_SHARED, "opdock", "torch")
 
 def add_path(env: dict[str, str], variable: str, folder: Path, *, first: bool = False) -> None:
     present = [each for each in env.get(variable, "").split(os.pathsep) if each]
-    if str(folder) not in present:
-        env[variable] = os.pathsep.join(
-            [str(folder), *present] if first else [*present, str(folder)]
-        )
+    if first:
+        env[variable] = os.pathsep.join([str(folder), *present])
+    elif str(folder) not in present:
+        env[variable] = os.pathsep.join([*present, str(folder)])
 
 
 def toolkits(env: dict[str, str]) -> list[Path]:
@@ -28,8 +29,11 @@ def toolkits(env: dict[str, str]) -> list[Path]:
 
 
 def provide(libraries: Sequence[str], env: dict[str, str], private: Path) -> None:
-    # So that `python` is the interpreter whose packages are checked here.
-    add_path(env, "PATH", Path(sys.executable).parent, first=True)
+    # `python` must be the interpreter whose packages are checked here. Where it already is, the
+    # order stays, or /usr/bin would come to hide a toolkit's compilers.
+    own = Path(sys.executable).parent
+    if any(_is_hidden(own / name, env["PATH"]) for name in ("python", "python3")):
+        add_path(env, "PATH", own, first=True)
     for name in libraries:
         if name == "opdock":
             _provide_opdock(env, private)
@@ -41,6 +45,10 @@ def provide(libraries: Sequence[str], env: dict[str, str], private: Path) -> Non
                 found=f"{sys.executable} cannot import it",
                 fix=f"install {name} for that interpreter",
             )
+
+
+def _is_hidden(program: Path, search_path: str) -> bool:
+    return program.exists() and shutil.which(program.name, path=search_path) != str(program)
 
 
 def _provide_opdock(env: dict[str, str], private: Path) -> None:
