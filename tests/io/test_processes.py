@@ -1,21 +1,28 @@
 """Exit, fork, kill and limits, in real programs."""
 
+import errno
+import multiprocessing
 import os
+import resource
 import signal
 import subprocess
 import sys
 import textwrap
 
+import pytest
+import torch
+
+from opdock import io
 from support.programs import finish
 from support.tools import lacking, program
 
 START = "import errno, os, time, torch, opdock, opdock.io as io\n"
 
 
-def run(code, folder, status=0, prefix=()):
+def run(code, folder, prefix=()):
     command = [*prefix, sys.executable, "-c", START + textwrap.dedent(code)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return finish(subprocess.Popen(command, cwd=folder, text=True, **pipes), status)
+    return finish(subprocess.Popen(command, cwd=folder, text=True, **pipes))
 
 
 def test_exit_finishes_writes_even_from_children_and_exit_handlers(tmp_path):
@@ -94,33 +101,48 @@ def test_a_fork_in_flight_harms_neither_side(tmp_path, direct_disk):
     assert "before a fork" in result.stdout
 
 
+def in_a_fork(function):
+    """Gives the exit status. It saves the seconds in which a new interpreter imports torch."""
+    child = multiprocessing.get_context("fork").Process(target=function, daemon=True)
+    child.start()
+    child.join(240)
+    return child.exitcode
+
+
+forks = pytest.mark.filterwarnings("ignore:.*is multi-threaded:DeprecationWarning")
+
+
+@forks
 def test_a_kill_during_an_atomic_write_leaves_the_old_file_alone(path, direct_disk):
     path.write_bytes(b"old")
-    code = f"""
-        def write_then_die(*arguments, pwrite=os.pwrite):
-            pwrite(*arguments)
-            os.kill(os.getpid(), 9)
+    tensor = torch.ones(1 << 22)
 
+    def write_then_die(*arguments, pwrite=os.pwrite):
+        pwrite(*arguments)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def child():
         os.pwrite = write_then_die
-        io.write_atomic({path.name!r}, torch.ones(1 << 22)).result()
-        """
-    run(code, path.parent, status=-signal.SIGKILL)
+        io.write_atomic(path, tensor).result()
+
+    assert in_a_fork(child) == -signal.SIGKILL
     assert path.read_bytes() == b"old"
     assert os.listdir(path.parent) == [path.name]
 
 
+@forks
 def test_a_file_size_limit_is_an_error_and_not_a_short_write(path):
     path.write_bytes(b"old")
-    code = f"""
-        import resource
+    tensors = (torch.ones(2501), torch.ones(4096), torch.ones(1 << 20))
 
+    def child():
         resource.setrlimit(resource.RLIMIT_FSIZE, (10_001, 10_001))
         for engine in (io.Engine(), io.Engine(direct=False)):
-            for tensor in (torch.ones(2501), torch.ones(4096), torch.ones(1 << 20)):
-                print(engine.write("plain", tensor).exception().errno == errno.EFBIG)
-                print("ulimit -f" in engine.write_atomic({path.name!r}, tensor).exception().fix)
-        """
-    assert run(code, path.parent).stdout.split() == ["True"] * 12
+            for tensor in tensors:
+                assert engine.write(path.parent / "plain", tensor).exception().errno == errno.EFBIG
+                assert "ulimit -f" in engine.write_atomic(path, tensor).exception().fix
+
+    assert in_a_fork(child) == 0
     assert path.read_bytes() == b"old"
 
 
