@@ -35,13 +35,6 @@ OPDOCK_INLINE float zip_high(float, float b) { return b; }
 #include <opdock/blocks/layout.h>
 #include <opdock/blocks/pack.h>
 
-// Inlining these everywhere would only make another platform's build slow.
-#if defined(OPDOCK_DEVICE_HEADER)
-#define OPDOCK_ACCESS __attribute__((noinline))
-#else
-#define OPDOCK_ACCESS OPDOCK_INLINE
-#endif
-
 namespace opdock::blocks {
 
 // The `count` elements from `column` on. The rest of a pack reads as 0, and is never written.
@@ -49,7 +42,7 @@ struct At {
   i64 column;
   int count;
 
-  OPDOCK_ACCESS Pack load(Line line) const {
+  OPDOCK_INLINE Pack load(Line line) const {
     line.dtype = opaque(line.dtype);
     const char* data = line.data + column * size_of(line.dtype);
     Pack pack = filled(0);
@@ -67,7 +60,7 @@ struct At {
     return pack;
   }
 
-  OPDOCK_ACCESS void store(Line line, Pack pack) const {
+  OPDOCK_INLINE void store(Line line, Pack pack) const {
     line.dtype = opaque(line.dtype);
     char* data = line.data + column * size_of(line.dtype);
     if (is_wide(data, 16)) return opdock::store(data, 0, line.dtype, pack.vectors);
@@ -88,7 +81,7 @@ struct At {
   }
 
   // `other` in place of whatever lies past the row's end, or from column `end` on.
-  OPDOCK_ACCESS Pack keep(Pack pack, float other, i64 end = ~0ull >> 1) const {
+  OPDOCK_INLINE Pack keep(Pack pack, float other, i64 end = ~0ull >> 1) const {
     const int kept = end - column < count ? int(end - column) : count;
     OPDOCK_UNROLL for (int k = 0; k < kPack; ++k)
       pack.vectors[k] = k < kept ? pack.vectors[k] : other;
@@ -96,7 +89,7 @@ struct At {
   }
 
   // `other` wherever a bool is true.
-  OPDOCK_ACCESS Pack unless(Line flags, Pack pack, float other) const {
+  OPDOCK_INLINE Pack unless(Line flags, Pack pack, float other) const {
     const char* data = flags.data + column;
     u64 bytes = 0;
     if (is_wide(data, 8)) bytes = *reinterpret_cast<const u64*>(data);

@@ -38,6 +38,5 @@ OPDOCK_KERNEL opdock_grad_norm(const NormArguments a) {
     sum += sum_of_squares<8>(data, row.kind.grad, 0, span.wide);
     sum += sum_of_squares<1>(data, row.kind.grad, span.wide, span.all);
   }
-  sum = block_sum(sum);
-  if (thread_index() == 0) a.partial_sums[block_index()] = sum;
+  store_block_sum(sum, a.partial_sums + block_index());
 }

@@ -32,12 +32,6 @@ OPDOCK_INLINE void measure_range(const Prepared<Maths>& prepared, const Row<kOpt
   }
 }
 
-OPDOCK_INLINE void store_block_sum(double x, double* total) {
-  x = block_sum(x);
-  if (thread_index() == 0) *total = x;
-  sync_block();  // the next sum uses the same shared memory
-}
-
 template <class Maths>
 OPDOCK_INLINE void measure_chunks(const MeasureArguments<Maths>& a) {
   static_assert(sizeof a <= kArgumentBytes, "too large for one launch");

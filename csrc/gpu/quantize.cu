@@ -2,6 +2,7 @@
 #include <opdock/quantize.h>
 
 #include "memory.h"
+#include "reduce.h"
 
 using namespace opdock;
 
@@ -11,11 +12,12 @@ constexpr int kOctet = 8;  // the elements that a thread takes at once
 
 // Of floats as `in_order` gives them.
 struct Extremes {
-  i32 low = 0x7fffffff, high = -0x7fffffff - 1;
+  i32 low, high;
+};
 
-  OPDOCK_INLINE void include(i32 least, i32 most) {
-    low = least < low ? least : low;
-    high = most > high ? most : high;
+struct Widest {
+  OPDOCK_INLINE Extremes operator()(Extremes a, Extremes b) const {
+    return {b.low < a.low ? b.low : a.low, b.high > a.high ? b.high : a.high};
   }
 };
 
@@ -25,20 +27,6 @@ OPDOCK_INLINE int team_size(i64 group_size) {
   int size = 1;
   while (size < 32 && size * kOctet < group_size) size *= 2;
   return size;
-}
-
-// Every thread of the block must call this.
-OPDOCK_INLINE Extremes of_team(Extremes found, int team) {
-  OPDOCK_SHARED i32 lows[kThreads / 32], highs[kThreads / 32];
-  for (int mask = 1; mask < team && mask < warp_size(); mask *= 2)
-    found.include(i32(shuffle_xor(u32(found.low), mask)), i32(shuffle_xor(u32(found.high), mask)));
-  if (team < kThreads) return found;
-  const int warp = thread_index() / warp_size();
-  if (thread_index() % warp_size() == 0) lows[warp] = found.low, highs[warp] = found.high;
-  sync_block();
-  for (int other = 0; other < kThreads / warp_size(); ++other) found.include(lows[other], highs[other]);
-  sync_block();  // before the next group's are written
-  return found;
 }
 
 // One thread's share of a group: N elements from `first` on, and every `stride` after them.
@@ -54,7 +42,7 @@ OPDOCK_INLINE void scan(const Quantization& q, Share share, Extremes& found) {
     load(q.values, i, DType(q.dtype), x);
     OPDOCK_UNROLL for (int k = 0; k < N; ++k) {
       const i32 key = in_order<32>(bit_cast<i32>(x[k]));
-      found.include(key, key);
+      found = Widest{}(found, {key, key});
     }
   }
 }
@@ -114,10 +102,10 @@ OPDOCK_KERNEL opdock_quantize(const Quantization q) {
     const i64 rest = is_aligned ? end - ((end - begin) & (kOctet - 1)) : begin;
     const Share octets{begin + member * kOctet, rest, team * kOctet};
 
-    Extremes found;
+    Extremes found{0x7fffffff, -0x7fffffff - 1};
     scan<kOctet>(q, octets, found);
     scan<1>(q, {rest + member, end, team}, found);
-    found = of_team(found, team);
+    found = across_team(found, team, Widest{});
 
     float scale, offset;
     const float low = bit_cast<float>(in_order<32>(found.low));

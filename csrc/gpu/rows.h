@@ -5,6 +5,7 @@
 #pragma once
 
 #include "at.h"
+#include "reduce.h"
 
 #define OPDOCK_LAMBDA
 
@@ -16,12 +17,6 @@ struct Memo {
 
   OPDOCK_INLINE Pack& operator[](At) { return first; }
 };
-
-// Apart from the template that uses it, where g++ would ignore the emulator's placement.
-OPDOCK_INLINE float* warp_results() {
-  OPDOCK_SHARED float of_warp[kThreads / 32];
-  return of_warp;
-}
 
 struct Row {
   i64 index, part, begin, end;
@@ -45,10 +40,12 @@ struct Row {
     walk(0, end ? width : 0, width, body);
   }
 
-  OPDOCK_INLINE float sum(const Pack& pack) const { return across_team(fold(pack, Add{}), Add{}); }
+  OPDOCK_INLINE float sum(const Pack& pack) const {
+    return across_team(fold(pack, Add{}), team, Add{});
+  }
 
   OPDOCK_INLINE float largest(const Pack& pack) const {
-    return across_team(fold(pack, Larger{}), Larger{});
+    return across_team(fold(pack, Larger{}), team, Larger{});
   }
 
   OPDOCK_INLINE bool memo_reaches(At at) const { return at.column < team * kPack; }
@@ -65,22 +62,6 @@ struct Row {
     column += (thread_index() & (team - 1)) * kPack;
     OPDOCK_NO_UNROLL for (; column < stop; column += team * kPack)
       body(At{column, end - column < kPack ? int(end - column) : kPack});
-  }
-
-  // Every thread of the team gets the same bits.
-  template <class Join>
-  OPDOCK_INLINE float across_team(float x, Join join) const {
-    for (int mask = 1; mask < team && mask < warp_size(); mask *= 2)
-      x = join(x, bit_cast<float>(shuffle_xor(bit_cast<u32>(x), mask)));
-    if (team <= warp_size()) return x;
-    float* of_warp = warp_results();
-    const int first = (thread_index() & -team) / warp_size(), last = first + team / warp_size();
-    if (thread_index() % warp_size() == 0) of_warp[thread_index() / warp_size()] = x;
-    sync_block();
-    x = of_warp[first];
-    OPDOCK_NO_UNROLL for (int warp = first + 1; warp < last; ++warp) x = join(x, of_warp[warp]);
-    sync_block();  // before the next sum overwrites them
-    return x;
   }
 };
 
