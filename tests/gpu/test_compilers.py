@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import subprocess
 
 import pytest
@@ -28,17 +29,23 @@ def build(site, vendor, *words, **variables):
     return [item | {"file": folder / item["file"]} for item in items]
 
 
-def test_nvrtc_builds_every_kernel_with_wide_accesses_and_no_spills(site, monkeypatch):
+@pytest.fixture
+def shared_cache(site):
+    """The emulated runs need some of the same binaries."""
+    site.variables["OPDOCK_CACHE_DIR"] = os.environ["OPDOCK_CACHE_DIR"]
+
+
+@pytest.mark.usefixtures("shared_cache")
+def test_nvrtc_builds_every_kernel_with_wide_accesses_and_no_spills(site):
     cuobjdump = in_packages("nvidia/*/bin/cuobjdump")
-    monkeypatch.setenv("NVDISASM_PATH", str(cuobjdump.parent))
     items = build(site, "cuda", "--arch", "12.0 8.0,sm_90")
     assert {(i["op"], i["target"]) for i in items} == {
         (op, f"sm_{n}") for op in OPS for n in (80, 90, 120)
     }
     for item in items:
         assert item["toolchain"].startswith("nvrtc")
-        code = output(cuobjdump, "-sass", item["file"])
-        assert f"code for {item['target']}" in code
+        code = output(cuobjdump.with_name("nvdisasm"), "--print-code", "-ndf", item["file"])
+        assert re.search(rf"\.target\s+{item['target']}\b", code)
         assert re.search(r"\bLDG?\.E\.128", code)
         assert item["op"] != "adam" or re.search(r"\bSTG?\.E\.128", code)
         usage = output(cuobjdump, "--dump-resource-usage", item["file"])
@@ -52,6 +59,7 @@ def amd_figures(path, name):
     }
 
 
+@pytest.mark.usefixtures("shared_cache")
 def test_hiprtc_builds_every_kernel_with_no_spills(site):
     items = build(site, "rocm", "--arch", "gfx90a;gfx942;gfx1100", ROCM_PATH=rocm_path())
     assert len(items) == 3 * len(OPS)
@@ -66,6 +74,14 @@ def test_hiprtc_builds_every_kernel_with_no_spills(site):
         code = output(rocm_path() / "bin/llvm-objdump", "-d", item["file"])
         assert re.search(r"global_load_(dwordx4|b128)", code)
         assert item["op"] != "adam" or re.search(r"global_store_(dwordx4|b128)", code)
+
+
+@pytest.mark.usefixtures("shared_cache")
+def test_the_manuals_commands_make_one_bundle_for_both_vendors(site, tmp_path):
+    for line in re.findall(r"^opdock (build .*)", (ROOT / "docs/gpu.md").read_text(), re.M):
+        site.opdock(*shlex.split(line), cwd=tmp_path, ROCM_PATH=rocm_path())
+    items = json.loads((tmp_path / "kernels/manifest.json").read_text())["artifacts"]
+    assert {item["target"] for item in items} == {"sm_80", "sm_90", "compute_90", "gfx942"}
 
 
 def test_a_named_nvcc_builds_adam_even_if_nvrtcs_is_cached(site, tmp_path):
@@ -102,6 +118,7 @@ def test_a_plain_clang_builds_for_rocm(site):
     assert all(b"gfx90a:xnack-" in item["file"].read_bytes() for item in items)
 
 
+@pytest.mark.usefixtures("shared_cache")
 def test_with_no_gpu_and_no_list_the_default_set_is_what_the_compiler_supports(site):
     targets = [item["target"] for item in build(site, "rocm", "grad_norm", ROCM_PATH=rocm_path())]
     assert {"gfx90a", "gfx942", "gfx1100"} < set(targets)

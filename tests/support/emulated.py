@@ -9,17 +9,19 @@ import dataclasses
 import importlib
 import os
 import sys
+from pathlib import Path
 
 import pytest
 
 import opdock
 from opdock import registry
+from opdock.build import _cache
 
 VENDOR = os.environ["EMULATED_VENDOR"]
 plugin = importlib.import_module(f"opdock_{VENDOR}")
 
 sys.path.insert(0, os.environ["EMULATED_TORCH"])
-detection = registry.usable_backend(VENDOR).detection
+real = registry.usable_backend(VENDOR)
 sys.path.pop(0)
 os.environ.pop("LD_PRELOAD", None)  # a sanitizer is for this process, and not for the compilers
 library = ctypes.CDLL(os.environ["EMULATED_LIBRARY"])
@@ -34,10 +36,26 @@ class OnHostMemory:
 
     @opdock.hookimpl
     def opdock_detect(self):
-        return dataclasses.replace(detection, device_type="cpu")
+        return dataclasses.replace(real.detection, device_type="cpu")
 
 
 opdock.register_backend("cpu", OnHostMemory())
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _kernels_are_compiled_once_for_the_whole_suite(_private_environment):
+    def folder(cache, backend):
+        return _cache.op_folder(
+            Path(os.environ[cache]), backend.name, backend.provider, "op"
+        ).parent
+
+    shared, own = (
+        folder("EMULATED_CACHE", real),
+        folder("OPDOCK_CACHE_DIR", registry.backend("cpu")),
+    )
+    shared.mkdir(parents=True, exist_ok=True)
+    own.parent.mkdir(parents=True, exist_ok=True)
+    own.symlink_to(shared)
 
 
 @pytest.fixture(autouse=True)

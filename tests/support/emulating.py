@@ -17,6 +17,7 @@ def run_emulated(stand_ins, folder, vendor, devices, tests, library=None, **vari
         "ROCM_PATH": rocm_path() if vendor == "rocm" else None,
         "PYTEST_XDIST_WORKER": None,
     }
+    variables |= {"EMULATED_CACHE": os.environ["OPDOCK_CACHE_DIR"]}
     variables |= {"PYTHONPATH": ROOT / "tests", "OMP_NUM_THREADS": 1}
     environment = {k: str(v) for k, v in (os.environ | variables).items() if v is not None}
     options = [

@@ -50,19 +50,20 @@ class StandIns:
         self._folder = folder
 
     def library(self, vendor, *flags, kernels=ROOT / "csrc/gpu", ops=None):
+        """`flags` are for the kernels: the emulator and the driver are the same in every build."""
         header = {
             "cuda": lambda: in_packages("nvidia/*/include/cuda.h").parent,
             "rocm": lambda: in_packages("triton/backends/amd/include"),
         }[vendor]()
-        command = ["g++", "-std=c++17", "-fPIC", "-ffp-contract=off", *flags, "-c"]
+        command = ["g++", "-std=c++17", "-fPIC", "-ffp-contract=off", "-c"]
+        command += ["-O1", "-march=native"]  # or fp16 would be converted in software
         command += ["-Dalways_inline="]  # builds several times sooner
         command += ['-DOPDOCK_DEVICE_HEADER="emulated_device.h"', "-D__HIP_PLATFORM_AMD__"]
         command += [f"-I{ROOT}/csrc/include", f"-I{SOURCES}", "-x", "c++"]
         sources = [each for each in sorted(kernels.glob("*.cu")) if not ops or each.stem in ops]
-        objects = [
-            self._made("unit.o", *command, source)
-            for source in (*sources, SCAFFOLD, SOURCES / "emulator.cpp")
-        ]
+        objects = [self._made("unit.o", *command, *flags, source) for source in sources]
+        objects.append(self._made("unit.o", *command, SCAFFOLD))
+        objects.append(self._made("unit.o", *command, SOURCES / "emulator.cpp"))
         driver = self._made("unit.o", *command, f"-I{header}", SOURCES / f"{vendor}.cpp")
         return self._made(LIBRARIES[vendor], "g++", "-shared", *flags, driver, *objects, "-ldl")
 

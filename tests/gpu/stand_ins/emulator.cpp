@@ -29,19 +29,15 @@ struct Place {
   bool is_saved;
 };
 
-[[maybe_unused]] __attribute__((noinline)) void jump_to(Place& to) {
+__attribute__((noinline)) void jump_to(Place& to) {
   if (to.is_saved) __builtin_longjmp(to.saved, 1);
   setcontext(&to.context);
 }
 
-// swapcontext makes a system call each time, but is the only switch that AddressSanitizer follows.
+// swapcontext would make a system call each time.
 __attribute__((noinline)) void switch_to(Place& to, Place& from) {
-#if defined(__SANITIZE_ADDRESS__)
-  swapcontext(&from.context, &to.context);
-#else
   from.is_saved = true;
   if (!__builtin_setjmp(from.saved)) jump_to(to);
-#endif
 }
 
 struct Fiber : Place {
