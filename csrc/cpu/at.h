@@ -31,6 +31,9 @@ OPDOCK_INLINE void store_top_halves(char* data, i64 column, const Pack& pack) {
 #if defined(OPDOCK_AVX2)
     const __m256i mixed = _mm256_packus_epi32(__m256i(a >> 16), __m256i(b >> 16));
     const __m256i both = _mm256_permute4x64_epi64(mixed, 0xd8);
+#elif defined(OPDOCK_AVX512)
+    const Words odd_halves = lane_indices() * 0x00040004u + 0x00030001u;
+    const __m512i both = _mm512_permutex2var_epi16(__m512i(a), __m512i(odd_halves), __m512i(b));
 #else
     const Halves both[2] = {top_halves(a), top_halves(b)};
 #endif
@@ -45,6 +48,11 @@ OPDOCK_INLINE void store_bf16(char* data, i64 column, const Pack& pack) {
                                      _mm256_cmp_ps(v[2], v[3], _CMP_UNORD_Q));
   if (__builtin_expect(!_mm256_movemask_ps(is_nan), 1))
     return store_top_halves(data, column, rounded_to_bf16(pack));
+#elif defined(OPDOCK_AVX512)
+  __mmask16 is_nan = 0;
+  OPDOCK_UNROLL for (int k = 0; k < kVectors; k += 2)
+    is_nan |= _mm512_cmp_ps_mask(pack.vectors[k], pack.vectors[k + 1], _CMP_UNORD_Q);
+  if (__builtin_expect(!is_nan, 1)) return store_top_halves(data, column, rounded_to_bf16(pack));
 #endif
   store_as(data, column, DType::bf16, pack);
 }
@@ -137,7 +145,8 @@ struct At {
     const i64 offset = row * matrix.bytes_apart + column * size_of(DType(matrix.dtype));
     const u64 address = u64(matrix.data) + offset;
     __builtin_prefetch(reinterpret_cast<const char*>(address));
-    if (sizeof(Pack) > 64) __builtin_prefetch(reinterpret_cast<const char*>(address + 64));
+    OPDOCK_UNROLL for (u64 line = 64; line < sizeof(Pack); line += 64)
+      __builtin_prefetch(reinterpret_cast<const char*>(address + line));
   }
 };
 

@@ -1,3 +1,4 @@
+#define OPDOCK_LONG_ROWS
 #include "rows.h"
 // After rows.h, which it is written over.
 #include <opdock/blocks/bias_gelu.h>

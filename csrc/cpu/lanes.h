@@ -6,7 +6,12 @@
 namespace opdock::blocks {
 
 // Several vectors at a time hide the latency of sums, and share the cost of each branch.
+// Four of the widest would be longer than the rows of an attention head, and a short pack is slow.
+#if defined(OPDOCK_LONG_ROWS)
+constexpr int kVectors = 4;
+#else
 constexpr int kVectors = kLanes == 16 ? 2 : 4;
+#endif
 
 template <class T>
 OPDOCK_INLINE T per_thread(T x) {

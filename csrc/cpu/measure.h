@@ -31,13 +31,13 @@ template <class Maths>
 OPDOCK_INLINE void measure_strides(const Maths maths, const Piece<Maths>& piece, i64 count,
                                    double (&totals)[2]) {
   constexpr i64 kRun = 32 * kLanes;
-  const i64 half = count / 2;  // read in turn, to keep more reads in flight
-  for (i64 run = 0; run < half; run += kRun) {
+  const i64 part = count / kParts, second = kParts == 2 ? part : kLanes;
+  for (i64 run = 0; run < part; run += kRun) {
     Squares sums[2] = {};
-    for (i64 i = run; i < half && i < run + kRun; i += kLanes) {
+    for (i64 i = run; i < part && i < run + kRun; i += kStride / kParts) {
       OPDOCK_UNROLL for (int k = 0; k < 2; ++k) {
-        prefetch_row(piece, i + k * half);
-        add_squares(maths, piece, i + k * half, kLanes, sums[k]);
+        prefetch_row(piece, i + k * second);
+        add_squares(maths, piece, i + k * second, kLanes, sums[k]);
       }
     }
     add_lanes({sums[0].param + sums[1].param, sums[0].direction + sums[1].direction}, totals);

@@ -16,6 +16,10 @@ struct StepOptions {
 // Two vectors at a time, so that one's square root and division hide behind the other's work.
 constexpr int kStride = 2 * kLanes;
 
+// A piece is walked as this many parts in turn. Narrow vectors need two to keep enough reads in
+// flight; with wide ones a second part only slows the hardware's prefetching.
+constexpr int kParts = kLanes == 16 ? 1 : 2;
+
 template <class Maths>
 struct Piece {
   char *param, *grad, *state[Maths::kMostStates];
@@ -124,11 +128,11 @@ OPDOCK_INLINE bool update_if_it_is(const Maths maths, Piece<Maths> piece, i64 co
   piece.kind = {kParam, kParam, kState, 0, 0};
   piece.stochastic = kStochastic;
   piece.states = Maths::kUsualStates;
-  // Two halves in turn keep more reads in flight than one pass does. Four are too many.
-  const i64 half = (count / kStride + 1) / 2 * kStride;
-  for (i64 start = 0; start < half; start += kStride) {
-    OPDOCK_NO_UNROLL for (i64 i = start; i < count; i += half) {
+  const i64 part = (count / kStride + kParts - 1) / kParts * kStride;
+  for (i64 start = 0; start < part; start += kStride) {
+    OPDOCK_NO_UNROLL for (i64 i = start; i < count; i += part) {
       prefetch_row(piece, i);
+      if (kStride * size_of(kState) > 64) prefetch_row(piece, i + kLanes);  // its second cache line
       if constexpr (kState == DType::bf16) update_bf16_stride(maths, piece, i);
       else update_stride(maths, piece, i);
     }

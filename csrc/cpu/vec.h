@@ -109,7 +109,8 @@ OPDOCK_INLINE Words lane_indices() {
 
 // Hardware prefetching stops at the end of each page; this does not. It never faults.
 OPDOCK_INLINE void prefetch(const char* data, i64 index, DType dtype) {
-  __builtin_prefetch(reinterpret_cast<const char*>(u64(data) + index * size_of(dtype) + 384));
+  constexpr u64 kAhead = kLanes == 16 ? 1024 : 384;
+  __builtin_prefetch(reinterpret_cast<const char*>(u64(data) + index * size_of(dtype) + kAhead));
 }
 
 // Reads elements [index, index + kLanes). Addresses need no alignment.

@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "rows.h"  // first, so that packs have their usual length
 #include "bias_gelu.cpp"
 #include "layer_norm.cpp"
 #include "rms_norm.cpp"
