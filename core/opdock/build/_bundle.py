@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from opdock import registry
 from opdock._log import warn_once
 from opdock._text import listing
-from opdock.build import _cache
+from opdock.build import _cache, _lineage
 from opdock.errors import BuildError
 from opdock.hookspecs import Device
 
@@ -104,7 +104,7 @@ def find(backend: str, op: str, content: str, device: Device) -> tuple[Path, Ite
 
 
 def _flaw(folder: Path, item: Item, content: str) -> str | None:
-    if item.sources != content:
+    if not _lineage.can_stand_in(item.op, item.sources, content):
         return "it was built from other sources, as by another version of its package"
     return None if _cache.is_whole(folder / item.file) else "its file is missing or damaged"
 
