@@ -6,7 +6,7 @@ import os
 from opdock.errors import OpdockError
 
 _SWITCH = {"1": True, "true": True, "yes": True, "on": True}
-_SWITCH |= {"": False, "0": False, "false": False, "no": False, "off": False}
+_SWITCH |= {"0": False, "false": False, "no": False, "off": False}
 
 
 def _read(name: str) -> str:
@@ -28,6 +28,13 @@ def _whole_number(name: str, least: int) -> int | None:
     if not (text.isascii() and text.isdigit() and len(text) < 10) or int(text) < least:
         raise _invalid(name, f"a whole number from {least} up")
     return int(text)
+
+
+def _switch(name: str) -> bool | None:
+    text = _read(name).lower()
+    if text and text not in _SWITCH:
+        raise _invalid(name, "1 or 0")
+    return _SWITCH.get(text)
 
 
 def forced_accelerator() -> str | None:
@@ -53,10 +60,11 @@ def cache_dir() -> str | None:
 
 
 def require_native() -> bool:
-    switch = _SWITCH.get(_read("OPDOCK_REQUIRE_NATIVE").lower())
-    if switch is None:
-        raise _invalid("OPDOCK_REQUIRE_NATIVE", "1 or 0")
-    return switch
+    return bool(_switch("OPDOCK_REQUIRE_NATIVE"))
+
+
+def precompile() -> bool | None:
+    return _switch("OPDOCK_PRECOMPILE")
 
 
 def max_jobs() -> int | None:

@@ -59,3 +59,10 @@ def test_bench_refuses_to_time_a_wrong_kernel(capsys, monkeypatch):
 def test_bench_names_an_unknown_op(capsys):
     assert main(["bench", "sgd"]) == 1
     assert f"choose from {', '.join(BUILT_IN)}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("words", [["report", "--js"], ["cache", "prune", "--day", "1"]])
+def test_flags_cannot_be_abbreviated(words, capsys):
+    with pytest.raises(SystemExit):
+        main(words)
+    assert "unrecognized arguments" in capsys.readouterr().err

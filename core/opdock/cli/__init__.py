@@ -6,6 +6,7 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import opdock
 from opdock.errors import OpdockError
@@ -22,9 +23,16 @@ _COMMANDS = {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    """Takes no abbreviated flag, since a new flag could then break a script."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(prog="opdock", description="Accelerators and ops for PyTorch")
+    parser = _Parser(prog="opdock", description="Accelerators and ops for PyTorch")
     parser.add_argument("--version", action="version", version=f"opdock {opdock.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():

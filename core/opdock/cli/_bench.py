@@ -19,7 +19,7 @@ from opdock.cli._chart import Bar, chart
 from opdock.cli._table import table
 from opdock.errors import OpdockError
 from opdock.ops._op import op_names
-from opdock.testing._cases import Case, cases, serving
+from opdock.testing._cases import Case, cases
 from opdock.testing._timing import race
 
 _LARGEST = 1 << 26
@@ -125,7 +125,7 @@ def _results(
 ) -> Iterator[Result]:
     device, progress, done = accelerator.torch_device(), Progress("bench"), 0
     for name in names:
-        origin = serving(accelerator, name, device).origin
+        origin = accelerator.load_op(name, device).origin
         for case in cases(name, device, elements):
             done += 1
             with progress:

@@ -13,7 +13,6 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.allow_abbrev = False  # an abbreviation would become a promise
     parser.add_argument(
         "model",
         metavar="MODEL",

@@ -22,7 +22,6 @@ _BYTES = {"": 1e6, "kb": 1e3, "mb": 1e6, "gb": 1e9}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.allow_abbrev = False  # an abbreviation would become a promise
     add = parser.add_argument
     add("--on", required=True, metavar="RUNNER", help="local, ray, modal, or a plugin's runner")
     add("--compile", metavar="CMD", help="a shell line to run first; its failure ends the job")

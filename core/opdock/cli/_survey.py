@@ -19,7 +19,8 @@ FORMAT = 1
 # Named one by one, so that a report pasted in public holds no other variable.
 _VARIABLES = (
     *("OPDOCK_ACCELERATOR", "OPDOCK_DISABLE", "OPDOCK_PROBE_TIMEOUT", "OPDOCK_REQUIRE_NATIVE"),
-    *("OPDOCK_CACHE_DIR", "OPDOCK_PREBUILT_PATH", "CXX", "MAX_JOBS", "LOCAL_RANK"),
+    *("OPDOCK_CACHE_DIR", "OPDOCK_PREBUILT_PATH", "OPDOCK_PRECOMPILE"),
+    *("CXX", "MAX_JOBS", "LOCAL_RANK"),
 )
 
 
@@ -39,6 +40,7 @@ def survey() -> dict[str, Any]:
                     f"{after.name} passes detection, so programs may choose it, but it is broken"
                 )
         _settings.max_jobs(), _settings.require_native(), _settings.local_rank()
+        _settings.precompile()
         if forced := _settings.forced_accelerator():
             chosen = registry.usable_backend(forced).name
             trace = [f"{chosen}: named by OPDOCK_ACCELERATOR"]

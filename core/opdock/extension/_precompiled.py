@@ -63,15 +63,8 @@ def _names_in(folder: str) -> list[str]:
     return os.listdir(folder) if os.path.isdir(folder) else []
 
 
-def _wish() -> bool | None:
-    text = _settings._read("OPDOCK_PRECOMPILE").lower()
-    if text not in _settings._SWITCH:
-        raise _settings._invalid("OPDOCK_PRECOMPILE", "1 or 0")
-    return _settings._SWITCH[text] if text else None
-
-
 def _obtain(plan: Plan, cache: Path, flags: Sequence[str]) -> Path | None:
-    if (wish := _wish()) is False:
+    if (wish := _settings.precompile()) is False:
         return None
     own = plan.extension.own_folders()
     command = [

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import torch
 
-from opdock import Accelerator, ops
 from opdock.ops._op import BUILT_IN, declaration
 
 
@@ -33,8 +32,3 @@ def cases(op: str, device: torch.device, elements: int) -> Iterator[Case]:
         from opdock.testing._cases._examples import example_cases
 
         yield from example_cases(declaration(op), device)
-
-
-def serving(accelerator: Accelerator, op: str, device: torch.device) -> ops.LoadedOp:
-    """The op that the cases run while ops are routed to this accelerator."""
-    return accelerator.load_op(op, device)
