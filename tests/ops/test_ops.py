@@ -117,3 +117,12 @@ def test_a_plugin_may_supply_a_callable():
         with opdock.use_accelerator("vendor"):
             assert opdock.ops.load("adam").origin != "plugin"
     assert (op.origin, op.native, seen) == ("plugin", True, [(arguments[1][0], 0.25)])
+
+
+def test_a_step_count_that_keeps_the_kernel_away_is_not_passed_over_in_silence(monkeypatch):
+    monkeypatch.setenv("OPDOCK_REQUIRE_NATIVE", "1")
+    *tensors, _ = adam_arguments()
+    step = torch.tensor(0.0, dtype=torch.float64)
+    with pytest.raises(opdock.BuildError, match=r"keep it as torch\.float32 on cpu"):
+        opdock.ops.adam(*tensors, [step])
+    assert step == 0

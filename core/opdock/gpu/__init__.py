@@ -14,7 +14,6 @@ from opdock.gpu._compilers import (
 )
 from opdock.gpu._detection import detection, wrong_torch
 from opdock.gpu._driver import Driver, DriverError
-from opdock.gpu._driver import Module as Module  # for opdock.ops; it is not public
 from opdock.gpu._search import find_files, kernel_sources, mapped_library
 
 __all__ = [

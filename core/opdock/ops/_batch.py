@@ -13,7 +13,6 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from opdock.errors import OpdockError
 from opdock.ops import _rows, _tensors
 from opdock.ops._loading import note_fallback
 from opdock.ops._op import Kernel, KernelFor
@@ -117,10 +116,8 @@ class Batch:
         for index in self._staged:
             kernel_for(self._all.grads[index].device)
         for index in self._by_reference:
-            for tensor in _rows.elementwise(self._all[index]):
-                if _tensors.changes_behaviour(type(tensor)) and not _tensors.holds_no_data(tensor):
-                    kind = type(tensor).__name__
-                    note_fallback("an op", OpdockError(f"kernels take plain tensors, not {kind}."))
+            if cause := _rows.avoidable_fallback(self._all[index]):
+                note_fallback("an op", cause)
 
     def squares(self, kernel_for: KernelFor, reference: Kernel) -> list[Tensor]:
         results = [kernel_for(table.device)(table) for table, _ in self._direct]

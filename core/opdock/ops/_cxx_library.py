@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import subprocess
 from collections.abc import Sequence
 
 from opdock import gpu
@@ -26,7 +25,7 @@ def older_cxx_library(summary: str, loader_said: str, compiler: Sequence[str]) -
 
 
 def _cxx_library_of(compiler: Sequence[str]) -> str:
-    with contextlib.suppress(OSError, gpu.ChildFailed, subprocess.TimeoutExpired):
+    with contextlib.suppress(gpu.ChildFailed):
         if os.path.isabs(path := gpu.output_of([*compiler, "-print-file-name=libstdc++.so"])):
             return os.path.realpath(path)
     return f"the libstdc++ of {' '.join(compiler)}"

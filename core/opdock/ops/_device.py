@@ -66,6 +66,8 @@ class _Prepared:
 
 
 class DeviceLibrary:
+    threads = THREADS  # in a block
+
     def __init__(self, module: Module, device: Device) -> None:
         self._module = module
         self._most_blocks = _BLOCKS_FOR_A_CORE * (device.cores or 128)

@@ -144,7 +144,7 @@ def _open(name: str, backend: registry.Backend, device: Device, artifact: build.
     driver = registry.ask(backend.name, "opdock_gpu_driver", isolated=False)
     if driver is None:
         return HostLibrary(path, _compiler_of(artifact))
-    from opdock.gpu import Module
+    from opdock.gpu._driver import Module
     from opdock.ops._device import DeviceLibrary
 
     return DeviceLibrary(Module(name, driver, path), device)

@@ -6,6 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from opdock.errors import OpdockError
 from opdock.ops import _tensors
 from opdock.ops._table import Row, StepOptions, written_by
 
@@ -49,6 +50,23 @@ def kernel_can_take(row: Row) -> bool:
             and not row.step.is_neg()
         )
     )
+
+
+def avoidable_fallback(row: Row) -> OpdockError | None:
+    """Why this row goes to the reference, if its owner may not expect that."""
+    if _tensors.holds_no_data(row.param):
+        return None
+    for tensor in elementwise(row):
+        if _tensors.changes_behaviour(type(tensor)):
+            return OpdockError(f"kernels take plain tensors, not {type(tensor).__name__}.")
+    step, device = row.step, row.param.device
+    if step is not None and (step.dtype, step.device) != (torch.float32, device):
+        return OpdockError(
+            "a kernel cannot advance this step count.",
+            found=f"it is {step.dtype} on {step.device}",
+            fix=f"keep it as torch.float32 on {device}, beside its parameter",
+        )
+    return None
 
 
 def lies_like(tensor: Tensor, param: Tensor) -> bool:

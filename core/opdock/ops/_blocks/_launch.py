@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdock.gpu._driver import THREADS as _THREADS
 from opdock.ops._host import HostLibrary
 from opdock.ops._tensors import NATIVE_DTYPES
 
@@ -24,7 +23,7 @@ class Kernels:
 
     def __init__(self, library: Any) -> None:
         self._library = library
-        self._is_gpu = not isinstance(library, HostLibrary)
+        self._gpu_block: int = 0 if isinstance(library, HostLibrary) else library.threads
 
     def launch(
         self,
@@ -58,10 +57,10 @@ class Kernels:
                 copies.append(each := _unit_stride(each.reshape(-1, width)))
                 words += (each.data_ptr(), DTYPES[each.dtype], each.stride(0) * each.itemsize)
         team_bits = blocks = 0
-        if self._is_gpu:
-            team_bits = _team_bits(span or width)
+        if self._gpu_block:
+            team_bits = self._team_bits(span or width)
             threads = parts * -(-width // _SEGMENT) << team_bits
-            blocks = min(-(-threads // _THREADS), _MOST_BLOCKS)
+            blocks = min(-(-threads // self._gpu_block), _MOST_BLOCKS)
         grid = rows, width, parts, -(-rows // parts), team_bits
         packed = struct.pack(f"5q{len(numbers)}d{len(words)}q", *grid, *numbers, *words)
         self._library.launch(name, like.device, size, blocks, packed)
@@ -75,13 +74,17 @@ class Kernels:
         if not (count and like.numel()):
             return 0, [like.new_zeros((1, width), dtype=torch.float32) for _ in range(count)]
         rows = like.numel() // width
-        if self._is_gpu:
-            least, most = 4, _MOST_PARTS * (_THREADS >> _team_bits(width))
+        if self._gpu_block:
+            least, most = 4, _MOST_PARTS * (self._gpu_block >> self._team_bits(width))
         else:
             least, most = max(min(rows // 16, 32), 8192 // width, 1), _MOST_PARTS
         parts = -(-rows // max(least, -(-rows // most)))
         options: dict[str, Any] = {"dtype": torch.float32, "device": like.device}
         return parts, [torch.empty(parts, width, **options) for _ in range(count)]
+
+    def _team_bits(self, columns: int) -> int:
+        """Enough threads to take these columns in one step, or else a whole block."""
+        return (min(-(-columns // _GPU_PACK), self._gpu_block) - 1).bit_length()
 
 
 def totals(sums: Sequence[Tensor]) -> list[Tensor]:
@@ -124,8 +127,3 @@ def _bytes_apart(shape: torch.Size, strides: tuple[int, ...], itemsize: int) -> 
 
 def _unit_stride(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(-1) == 1 or tensor.size(-1) == 1 else tensor.contiguous()
-
-
-def _team_bits(columns: int) -> int:
-    """Enough threads to take these columns in one step, or else a whole block."""
-    return (min(-(-columns // _GPU_PACK), _THREADS) - 1).bit_length()

@@ -1,5 +1,6 @@
 """The `bias_gelu` op."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -36,6 +37,12 @@ class _BiasGelu(Block):
         _checks.shaped(grad, "the gradient", x, x.shape)
 
     def reference(self, x: Tensor, bias: Tensor | None, approximate: str) -> Tensor:
+        inner = _biased(x, bias)
+        out = functional.gelu(inner, approximate=approximate)
+        # With AVX-512, torch's exact gelu of infinity is NaN.
+        return result(torch.where(inner == math.inf, inner, out), x.dtype)
+
+    def in_torch(self, x: Tensor, bias: Tensor | None, approximate: str) -> Tensor:
         return result(functional.gelu(_biased(x, bias), approximate=approximate), x.dtype)
 
     def reference_backward(
