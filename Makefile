@@ -24,10 +24,11 @@ test-cpu-torch: .venv-cpu/.opdock
 	.venv-cpu/bin/python $(PYTEST) -m "not slow" tests/accelerator tests/ops tests/optim tests/stored
 	.venv-cpu/bin/python $(PYTEST) tests/deepspeed_lane
 
-soak: .venv/.dev
+soak: .venv/.dev hiprtc
 	.venv/bin/python tests/soak/kills.py
 	unshare --map-root-user --mount .venv/bin/python tests/soak/everything.py
 	FUZZ_EXAMPLES=20000 .venv/bin/python $(PYTEST) tests/test_parsers.py
+	.venv/bin/python -m pytest -m soak tests/test_manual.py
 
 # On real hardware, with the torch and pytest that $(PYTHON) has. It installs nothing.
 test-gpu: export PYTHONPATH = $(shell $(PYTHON) tests/support/from_checkout.py)
@@ -59,13 +60,14 @@ lint: .venv/.dev
 	.venv/bin/lint-imports --no-logo
 	.venv/bin/mypy
 
-bench: .venv-cpu/.opdock .venv/.opdock hiprtc
+bench: .venv-cpu/.opdock .venv/.dev hiprtc
 	.venv-cpu/bin/python $(BYTECODE)
 	CUDA_HOME=$$(echo $(CURDIR)/.venv/lib/*/site-packages/nvidia/cu[0-9]*) ROCM_PATH=$(CURDIR)/.tools/hip \
 		.venv-cpu/bin/python benchmarks/adam.py
-	for name in optimizers blocks quantize flatten extensions deepspeed_start; do \
+	for name in optimizers blocks quantize flatten tensor_io extensions deepspeed_start; do \
 		.venv-cpu/bin/python benchmarks/$$name.py || exit; \
 	done
+	.venv/bin/python benchmarks/flops.py
 
 dist:
 	$(PYTHON) -m venv .venv-dist

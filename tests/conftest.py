@@ -8,12 +8,13 @@ TOOLKITS = ("TORCH_CUDA_ARCH_LIST", "PYTORCH_ROCM_ARCH")
 
 
 def pytest_collection_modifyitems(config, items):
-    """Tests marked `gpu` run under `-m gpu` alone. All others see no GPU, on any machine."""
-    if config.getoption("markexpr") != "gpu":
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("gpu")])
-        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
-        if not config.pluginmanager.has_plugin("support.emulated"):
-            os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
+    """`gpu` and `soak` tests run only under their own `-m`. Only the first kind ever sees a GPU."""
+    chosen = config.getoption("markexpr")
+    for marker in {"gpu", "soak"} - {chosen}:
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker(marker)])
+        items[:] = [item for item in items if not item.get_closest_marker(marker)]
+    if chosen != "gpu" and not config.pluginmanager.has_plugin("support.emulated"):
+        os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
 
 
 @pytest.fixture(scope="session")

@@ -4,17 +4,25 @@ A page's Python blocks run in order, as one script in an empty folder. A block o
 whose first line is a comment with a file's name, such as `// swish.cpp`, is saved there first.
 """
 
+import os
 import re
+import subprocess
+import sys
 
 import pytest
+import torch
 
 import opdock
 from support.programs import ROOT
+from support.stand_ins import in_packages, rocm_path
 
 PAGES = [
     "docs/accelerator.md",
     "docs/building.md",
-    "docs/distributed.md",
+    pytest.param(
+        "docs/distributed.md",
+        marks=pytest.mark.skipif(torch.__version__ < "2.7", reason="its FSDP2 needs a GPU"),
+    ),
     "docs/gpu.md",
     "docs/optimizers.md",
     "README.md",
@@ -38,6 +46,27 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     names = {"__name__": "example", "__file__": str(tmp_path / "example.py")}
     for example in examples:
         exec(compile(example, ROOT / page, "exec"), names)
+
+
+@pytest.mark.parametrize(
+    ("start", "leaves"),
+    [
+        ("opdock cache info", None),
+        ("opdock build adam grad_norm", "site/team_kernels/manifest.json"),
+        pytest.param("opdock build  ", "dist/*.whl", marks=pytest.mark.soak),
+    ],
+)
+@pytest.mark.slow
+def test_the_commands_for_building_run(start, leaves, site, tmp_path):
+    page = (ROOT / "docs/building.md").read_text()
+    (commands,) = re.findall(rf"```sh\n({start}.*?)```", page, re.S)
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    variables = site.environment(PATH=path, PIP_TARGET=site.folder, PIP_NO_INDEX=1)
+    if "rocm" in commands:
+        in_packages("nvidia/*/lib/libnvrtc.so.*")
+        variables["ROCM_PATH"] = str(rocm_path())
+    subprocess.run(["sh", "-ec", commands], cwd=tmp_path, env=variables, check=True)
+    assert leaves is None or list(tmp_path.glob(leaves))
 
 
 def test_the_accelerators_page_names_all_that_it_offers():

@@ -78,6 +78,7 @@ def chain(x, weight, bias, scale):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Skipping serialization")  # torch 2.6, of its own settings
 def test_inductor_compiles_once_for_every_length(launches):
     torch.compiler.reset()
     options = {"cpp.vec_isa_ok": False, "compile_threads": 1}  # these save seconds

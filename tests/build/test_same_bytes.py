@@ -7,7 +7,7 @@ import pytest
 import opdock
 from opdock import build, registry
 from support.programs import script
-from support.stand_ins import in_packages, rocm_path
+from support.stand_ins import cuda_is_at_least, in_packages, rocm_path
 from support.tools import program
 
 pytestmark = pytest.mark.slow
@@ -83,6 +83,8 @@ def build_in(tmp_path, monkeypatch):
     ],
 )
 def test_other_folders_give_the_same_bytes(use, build_in, toolchain, backend, target):
+    if toolchain == "nvrtc" and not cuda_is_at_least(12, 9):
+        pytest.skip("before 12.9, NVRTC names file-local symbols at random")
     use(toolchain)
     first, second = (build_in(name, backend, target) for name in ("plain", ODD))
     assert toolchain in first.toolchain

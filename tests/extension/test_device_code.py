@@ -13,7 +13,7 @@ import opdock
 from opdock.extension import _compilers, _receipts
 from support.extensions import ODD, counting_compiler, load, write
 from support.programs import ROOT, script
-from support.stand_ins import in_packages
+from support.stand_ins import in_packages, need_cuda_13
 from support.tools import lacking
 
 pytestmark = pytest.mark.slow
@@ -54,6 +54,7 @@ def command_for_cuda(present=(), flags=()):
 
 
 def test_nvcc_builds_for_the_listed_targets_whatever_the_paths(tmp_path):
+    need_cuda_13()
     folder = tmp_path / ODD
     path = load(
         project(folder),
@@ -73,6 +74,7 @@ def test_nvcc_builds_for_the_listed_targets_whatever_the_paths(tmp_path):
 def test_without_a_list_a_binary_serves_only_the_cards_that_it_was_built_for(
     tmp_path, monkeypatch, compiles
 ):
+    need_cuda_13()
     monkeypatch.delenv("TORCH_CUDA_ARCH_LIST")
     monkeypatch.setenv("CUDAHOSTCXX", "g++")
     source = write(tmp_path / "host.cpp", HOST)
@@ -109,6 +111,7 @@ def test_a_host_gcc_that_is_too_new_gives_way_or_is_one_line(tmp_path, monkeypat
 def test_of_several_toolkits_the_named_one_is_first_and_another_major_is_rejected(
     tmp_path, monkeypatch
 ):
+    need_cuda_13()
     real = in_packages("nvidia/*/bin/nvcc")
     write(tmp_path / "old/include/cuda_runtime_api.h", "#define CUDART_VERSION 11080")
     (tmp_path / "old/bin").mkdir()

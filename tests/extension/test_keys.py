@@ -22,6 +22,7 @@ STABLE_TORCH_LIBRARY(SPACE, m) { m.def("twice(int n) -> int"); }
 STABLE_TORCH_LIBRARY_IMPL(SPACE, CompositeExplicitAutograd, m) { m.impl("twice", &twice); }
 """
 TARGET = "-DTORCH_TARGET_VERSION=0x020a000000000000"
+stable_abi = pytest.mark.skipif(torch.__version__ < "2.10", reason="needs torch's stable ABI")
 
 
 def snapshot(folder):
@@ -45,6 +46,7 @@ def test_a_warm_load_needs_no_compiler_or_plugin_and_writes_nothing(site, tmp_pa
 
 
 @pytest.mark.slow
+@stable_abi
 def test_two_torches_share_a_stable_binary_and_no_other(site, tmp_path, compiles):
     other = ROOT / ".venv-cpu/bin/python"
     if not other.exists() or Path(sys.prefix) == other.parents[1]:
@@ -74,9 +76,14 @@ def test_two_torches_share_a_stable_binary_and_no_other(site, tmp_path, compiles
         ("#include <pybind11/pybind11.h>", [], ("this build", True)),
         ("", ["-include", "torch/library.h"], ("this build", False)),
         ("#include WHICH", [], ("this build", True)),
-        (STABLE, [TARGET], ("stable ABI", False)),
-        (STABLE, [], ("this build", False)),
-        (STABLE, ["-DTORCH_TARGET_VERSION=0x0263000000000000"], ("this build", False)),
+        pytest.param(STABLE, [TARGET], ("stable ABI", False), marks=stable_abi),
+        pytest.param(STABLE, [], ("this build", False), marks=stable_abi),
+        pytest.param(
+            STABLE,
+            ["-DTORCH_TARGET_VERSION=0x0263000000000000"],
+            ("this build", False),
+            marks=stable_abi,
+        ),
         (STABLE + "#include <c10/util/Half.h>", [TARGET], ("this build", False)),
     ],
     ids=range(11),
@@ -135,6 +142,7 @@ def test_a_cache_that_cannot_be_written_costs_only_the_keeping(tmp_path, cache):
     assert value(returning(tmp_path / "a.cpp", 6), name=new_name()) == 6
 
 
+@stable_abi
 def test_changed_operators_ask_for_a_restart_instead_of_ending_the_process(tmp_path):
     source = write(tmp_path / "a.cpp", STABLE.replace("SPACE", "edited"))
     load(source, "edited")
@@ -144,6 +152,7 @@ def test_changed_operators_ask_for_a_restart_instead_of_ending_the_process(tmp_p
     assert torch.ops.edited.twice(4) == 8
 
 
+@stable_abi
 def test_so_do_operators_behind_a_macro_whose_library_failed_as_a_module(tmp_path):
     """The macro is named as vLLM's is, and uses torch's C interface, which compiles quickly."""
     text = """

@@ -7,6 +7,7 @@ import torch
 import opdock
 from opdock_cuda import _libraries, _search
 from support.extensions import returning, value, write
+from support.stand_ins import need_cuda_13
 from support.tools import lacking, program
 
 
@@ -32,6 +33,7 @@ Cflags: "-I{prefix}/include" -DEXTRA=100\nLibs: "-L{prefix}/lib" -l{name}\n"""
 @pytest.mark.usefixtures("_cuda_torch")
 def test_a_program_links_and_loads_the_cudnn_cublas_and_nccl_of_torch(tmp_path):
     """In a process of its own, where torch has loaded none of them."""
+    need_cuda_13()
     text = """
         #include <cublas_v2.h>
         #include <cudnn.h>

@@ -108,8 +108,9 @@ def test_seven_billion_parameters_are_counted_in_under_a_gigabyte():
     pytest.importorskip("transformers")
     params, macs, peak = run_apart("""
 import json, re, torch, transformers, opdock.flops
+llama = transformers.LlamaForCausalLM  # torch 2.6 cannot import it under meta
 with torch.device("meta"):
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig())
+    model = llama(transformers.LlamaConfig())
 result = opdock.flops.profile(model, (torch.ones(1, 2048, dtype=torch.int64),), backward=True)
 peak = re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]
 print(json.dumps([result.params, result.macs, int(peak) * 1024]))

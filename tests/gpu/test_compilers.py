@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from support.programs import ROOT, script
-from support.stand_ins import in_packages, rocm_path
+from support.stand_ins import cuda_is_at_least, in_packages, need_cuda_13, rocm_path
 from support.tools import program
 
 pytestmark = pytest.mark.slow
@@ -38,9 +38,10 @@ def shared_cache(site):
 @pytest.mark.usefixtures("shared_cache")
 def test_nvrtc_builds_every_kernel_with_wide_accesses_and_no_spills(site):
     cuobjdump = in_packages("nvidia/*/bin/cuobjdump")
-    items = build(site, "cuda", "--arch", "12.0 8.0,sm_90")
+    newest = 120 if cuda_is_at_least(12, 8) else 89
+    items = build(site, "cuda", "--arch", f"{newest / 10} 8.0,sm_90")
     assert {(i["op"], i["target"]) for i in items} == {
-        (op, f"sm_{n}") for op in OPS for n in (80, 90, 120)
+        (op, f"sm_{n}") for op in OPS for n in (80, 90, newest)
     }
     for item in items:
         assert item["toolchain"].startswith("nvrtc")
@@ -102,6 +103,7 @@ def test_a_named_nvcc_builds_adam_even_if_nvrtcs_is_cached(site, tmp_path):
 
 
 def test_a_host_compiler_that_nvcc_refuses_is_reported(site, tmp_path):
+    need_cuda_13()
     too_new = script(tmp_path / "g++", 'exec g++ -U__GNUC__ -D__GNUC__=99 "$@"')
     toolchains = site.report(CUDAHOSTCXX=too_new)["backends"]["cuda"]["toolchains"]
     verdicts = {

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.stand_ins import TORCH_BUILDS, in_packages
+from support.stand_ins import TORCH_BUILDS, in_packages, need_cuda_13
 
 LOAD = """
 import opdock
@@ -56,6 +56,7 @@ def test_a_bundle_for_other_cards_is_passed_over_with_the_command_that_would_fit
 
 
 def test_code_from_a_compiler_newer_than_the_driver_is_never_loaded(meet, monkeypatch):
+    need_cuda_13()
     monkeypatch.setitem(TORCH_BUILDS, "cuda", "cuda = '12.8'")
     toolkit = in_packages("nvidia/*/lib/libnvrtc.so.*").parents[1]
     done = meet("sm_90", "8.0+PTX", STAND_IN_VERSION="12080", CUDA_HOME=toolkit)

@@ -4,6 +4,10 @@
 
 #include <cstdio>
 
+#include <opdock/device.h>
+#undef OPDOCK_SHARED  // the emulator's section cannot hold the variables of both kernels' files
+#define OPDOCK_SHARED static
+
 #include "dequantize.cu"
 #include "quantize.cu"
 

@@ -20,6 +20,8 @@ from opdock.remote.runners._process import Process
 from opdock.remote.runners.modal import ModalRunner
 from support.tools import lacking
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*Python 3.10 is EOL")
+
 
 @pytest.fixture
 def modal(project, tmp_path, monkeypatch):

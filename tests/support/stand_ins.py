@@ -7,6 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from opdock import host
 from support.programs import ROOT
 from support.tools import lacking
 
@@ -14,12 +15,23 @@ PACKAGES = Path(sysconfig.get_path("purelib"))
 SOURCES = ROOT / "tests/gpu/stand_ins"
 SCAFFOLD = ROOT / "core/opdock/cli/templates/op/NAME/kernel.cpp.in"
 LIBRARIES = {"cuda": "libcuda.so.1", "rocm": "libamdhip64.so"}
-TORCH_BUILDS = {"cuda": "cuda = '13.0'", "rocm": "hip = '6.3.42134'", "cpu": ""}
+CUDA = host.torch_build().cuda or "13.0"  # the version of the NVRTC that is installed
+TORCH_BUILDS = {"cuda": f"cuda = '{CUDA}'", "rocm": "hip = '6.3.42134'", "cpu": ""}
 
 
 def in_packages(pattern):
     found = sorted(PACKAGES.glob(pattern))
     return found[-1] if found else lacking(f"{pattern}, which `make test` installs on Linux")
+
+
+def cuda_is_at_least(*version):
+    return tuple(map(int, CUDA.split("."))) >= version
+
+
+def need_cuda_13():
+    """The toolkit's wheels are of 13, and opdock pairs them only with a torch of the same major."""
+    if not cuda_is_at_least(13):
+        lacking("a torch that was built for CUDA 13")
 
 
 def rocm_path():

@@ -66,6 +66,8 @@ def load_model(text: str, device: str | None) -> nn.Module:
         raise OpdockError(f"{text!r} does not name a model.", fix=_FORMS)
     try:
         build = _hub_model(match[2]) if match[1] else _python_model(match[3], match[4])
+        if device:  # in torch 2.6, a model that imports this while it is built on meta fails
+            importlib.import_module("torch._dynamo")
         with torch.device(device or "cpu"):
             model = build()
         if isinstance(model, nn.Module):
