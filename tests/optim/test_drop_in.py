@@ -184,7 +184,6 @@ def test_a_differentiable_step_has_the_true_gradient():
     assert torch.autograd.gradcheck(stepped, randn(5, torch.float64).requires_grad_(), atol=1e-8)
 
 
-@pytest.mark.filterwarnings("ignore:Guards may run slower on Python 3.13.0")
 def test_a_compiled_step_still_runs_the_kernel(kernel_calls):
     optimizer = adamw(parameters([9]))
     give_gradients(optimizer.param_groups[0]["params"], 0)
