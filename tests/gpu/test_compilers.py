@@ -46,7 +46,8 @@ def test_nvrtc_builds_every_kernel_with_wide_accesses_and_no_spills(site):
     for item in items:
         assert item["toolchain"].startswith("nvrtc")
         code = output(cuobjdump.with_name("nvdisasm"), "--print-code", "-ndf", item["file"])
-        assert re.search(rf"\.target\s+{item['target']}\b", code)
+        number = item["target"].removeprefix("sm_")
+        assert re.search(rf"(\.target\s+sm_| EF_CUDA_SM){number}\b", code)  # as 13 and 12 say it
         assert re.search(r"\bLDG?\.E\.128", code)
         assert item["op"] != "adam" or re.search(r"\bSTG?\.E\.128", code)
         usage = output(cuobjdump, "--dump-resource-usage", item["file"])

@@ -91,7 +91,7 @@ def test_the_wrong_torch_names_the_one_to_install(machine, vendor, build, tmp_pa
 
 def test_a_driver_too_old_for_torch(machine, vendor):
     old = {
-        "cuda": {"STAND_IN_VERSION": "12080"},
+        "cuda": {"STAND_IN_VERSION": "11080"},
         "rocm": {"STAND_IN_FAULT": "hipGetDeviceCount=35"},
     }
     backend = machine(**old[vendor])

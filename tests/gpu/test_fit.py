@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.stand_ins import TORCH_BUILDS, in_packages, need_cuda_13
+from support.stand_ins import TORCH_BUILDS, cuda_is_at_least, in_packages, need_cuda_13
 
 LOAD = """
 import opdock
@@ -70,7 +70,7 @@ def test_a_card_that_the_compiler_has_dropped_is_explained(meet):
 
 
 def test_a_card_newer_than_the_compiler_gets_a_cubin_of_its_major(meet):
-    assert meet("sm_129").stdout == "built .cubin\n"
+    assert meet("sm_129" if cuda_is_at_least(12, 8) else "sm_99").stdout == "built .cubin\n"
 
 
 def test_a_kernel_that_the_binary_lacks_is_named(site, stand_ins):
