@@ -69,8 +69,9 @@ def test_a_card_that_the_compiler_has_dropped_is_explained(meet):
     assert "no compiler here can target sm_35" in meet("sm_35").stdout
 
 
+@pytest.mark.skipif(not cuda_is_at_least(12, 8), reason="this NVRTC knows no card of major 12")
 def test_a_card_newer_than_the_compiler_gets_a_cubin_of_its_major(meet):
-    assert meet("sm_129" if cuda_is_at_least(12, 8) else "sm_99").stdout == "built .cubin\n"
+    assert meet("sm_129").stdout == "built .cubin\n"
 
 
 def test_a_kernel_that_the_binary_lacks_is_named(site, stand_ins):
