@@ -83,7 +83,7 @@ def test_inductor_compiles_once_for_every_length(launches):
     torch.compiler.reset()
     options = {"cpp.vec_isa_ok": False, "compile_threads": 1}  # these save seconds
     compiled = torch.compile(chain, fullgraph=True, dynamic=True, options=options)
-    for length, stance in ((9, "default"), (7, "fail_on_recompile")):
+    for length, stance in ((5, "default"), (7, "fail_on_recompile")):
         given = {"x": leaf(3, length, 8), "weight": leaf(8), "bias": leaf(8), "scale": 0.5}
         grads = [leaf(3, length, 4).detach()]
         with torch.compiler.set_stance(stance):

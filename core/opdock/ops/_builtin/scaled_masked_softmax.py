@@ -36,7 +36,9 @@ class _Softmax(Block):
             scores = scores.masked_fill(mask, -math.inf) if is_bool else scores + mask
         if causal:
             queries, keys = x.shape[-2:]
-            later = x.new_ones((queries, keys), dtype=torch.bool).triu(keys - queries + 1)
+            # Not `triu`, whose diagonal would make torch 2.6 compile again for every length.
+            last_seen = torch.arange(keys - queries, keys, device=x.device)
+            later = torch.arange(keys, device=x.device) > last_seen.unsqueeze(-1)
             scores = scores.masked_fill(later, -math.inf)
         is_empty = (scores == -math.inf).all(-1, keepdim=True)
         return result(scores.masked_fill(is_empty, 0).softmax(-1).masked_fill(is_empty, 0), x.dtype)
