@@ -38,7 +38,7 @@ def measure(op: str, form: Form, dtype: torch.dtype, rows: int, given: argparse.
     if given.compile:
         torch.compiler.reset()
         functions["compiled"] = torch.compile(form.torch, fullgraph=True, dynamic=False)
-    rounds = max(3, min(501, given.elements // (rows * given.width)))
+    rounds = max(7, min(501, given.elements // (rows * given.width)))
     for is_forward in (True, False):
         rivals = {
             name: partial(call.forward, each) if is_forward else backward_of(call, each)
@@ -62,7 +62,7 @@ def main() -> None:
     parser.add_argument("--rows", nargs="+", type=int, default=[2048, 20480], help="multiples of 8")
     parser.add_argument("--width", type=int, default=2048, help="a multiple of 128")
     parser.add_argument("--dtypes", nargs="+", choices=[name_of(each) for each in DTYPES])
-    parser.add_argument("--elements", type=int, default=100 << 20, help="the work of each race")
+    parser.add_argument("--elements", type=int, default=300 << 20, help="the work of each race")
     parser.add_argument("--no-compile", dest="compile", action="store_false")
     given = parser.parse_args()
     if unknown := set(given.ops) - set(OPS):

@@ -122,3 +122,11 @@ def test_the_peak_can_be_reset_before_torch_has_started_the_device(monkeypatch):
             monkeypatch.setattr(torch.cuda, "is_initialized", lambda started=started: started)
             opdock.get_accelerator("card").reset_peak_memory_stats()
     assert resets == [0]
+
+
+def test_the_cpu_talks_over_the_gloo_that_torch_brings():
+    cpu = opdock.get_accelerator("cpu")
+    assert (cpu.communication_backend, cpu.communication_backend_version()) == (
+        "gloo",
+        torch.__version__,
+    )

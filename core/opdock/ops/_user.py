@@ -68,7 +68,7 @@ class Op:
         if self._schema.returns and not self._schema.is_mutable:
             differentiate_by(self.name, self._run_reference, library)
         self._registered = getattr(getattr(torch.ops, namespace), short_name).default
-        self._declaration = declared[self.name] = Declaration(
+        declared[self.name] = Declaration(
             self.name, self._call_with, self._registered, reference, self._bind, checked, examples
         )
 
