@@ -15,6 +15,7 @@ from opdock import cli, hookspecs
 
 ROOT = Path(__file__).parents[1]
 PINNED = ROOT / "tests/public_api.txt"
+MADE_ONLY_BY_OPDOCK = ("opdock.Accelerator", "opdock.ops.LoadedOp")
 
 
 def describe(name, value):
@@ -22,12 +23,13 @@ def describe(name, value):
         for each in value.__all__:
             yield from describe(f"{name}.{each}", getattr(value, each))
         return
-    yield name + arguments(value)
+    yield name + ("" if name in MADE_ONLY_BY_OPDOCK else arguments(value))
     if inspect.isclass(value):
         ours = [each for each in value.__mro__ if each.__module__.startswith("opdock")]
-        for member in sorted({key for each in ours for key in vars(each)} - fields(value)):
+        members = {key for each in ours for key in (*vars(each), *inspect.get_annotations(each))}
+        for member in sorted(members - fields(value)):
             if not member.startswith("_"):
-                yield f"{name}.{member}{arguments(getattr(value, member))}"
+                yield f"{name}.{member}{arguments(getattr(value, member, None))}"
 
 
 def fields(kind):

@@ -6,6 +6,10 @@ from opdock._text import printable
 class OpdockError(RuntimeError):
     """The base of opdock's own errors."""
 
+    summary: str
+    found: str
+    fix: str
+
     def __init__(self, summary: str, *, found: str = "", fix: str = "") -> None:
         self.summary, self.found, self.fix = summary, found, fix
         lines = [summary]

@@ -18,7 +18,12 @@ Origin = Literal["prebuilt", "cached", "built", "plugin", "reference"]
 
 
 class LoadedOp:
-    """An op, ready for one kind of device. Call it as you would `opdock.ops.NAME`."""
+    """An op, ready for one kind of device. Get it from `load`, and call it as `opdock.ops.NAME`."""
+
+    name: str
+    origin: Origin
+    device_type: str
+    reason: str  # why it is the reference
 
     def __init__(
         self,
@@ -34,7 +39,7 @@ class LoadedOp:
         self.kernel = kernel  # takes checked arguments, as the op's reference does
         self.origin = origin
         self.device_type = device_type
-        self.reason = reason  # why it is the reference
+        self.reason = reason
         self._backend = backend
         self._by_index: dict[int | None, LoadedOp] = {}
 
