@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from support.stand_ins import CUDA
+
 CARDS = {"cuda": "sm_70 sm_86 sm_90", "rocm": "gfx906 gfx1100 gfx942:sramecc+:xnack-"}
 MASK = {"cuda": "CUDA_VISIBLE_DEVICES", "rocm": "HIP_VISIBLE_DEVICES"}
 FIRST_CALL = {"cuda": "cuInit", "rocm": "hipGetDeviceCount"}
@@ -91,7 +93,7 @@ def test_the_wrong_torch_names_the_one_to_install(machine, vendor, build, tmp_pa
 
 def test_a_driver_too_old_for_torch(machine, vendor):
     old = {
-        "cuda": {"STAND_IN_VERSION": "11080"},
+        "cuda": {"STAND_IN_VERSION": f"{int(CUDA.split('.')[0]) - 1}080"},
         "rocm": {"STAND_IN_FAULT": "hipGetDeviceCount=35"},
     }
     backend = machine(**old[vendor])

@@ -1,11 +1,15 @@
 """The blocks' and the quantizer's trials, on real hardware. The CPU runs a few, to prove these."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 import opdock
 from blocks import trials
 from opdock.ops._blocks._block import kernels_at_any_size
+from opdock.ops._device import DeviceLibrary
+from opdock.ops._host import HostLibrary
 from support.quantizing import DTYPES, MODES, awkward_groups, checked_round_trip, identical
 from support.training import randn
 
@@ -13,6 +17,14 @@ from support.training import randn
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return torch.empty(0, device=request.param).device
+
+
+@pytest.fixture
+def launch(device):
+    """Counts the kernels that are launched on the device."""
+    library = HostLibrary if device.type == "cpu" else DeviceLibrary
+    with mock.patch.object(library, "launch", autospec=True, side_effect=library.launch) as spy:
+        yield spy
 
 
 def moved(value, device):
@@ -24,7 +36,7 @@ def moved(value, device):
 
 
 @pytest.mark.parametrize("op", trials.OPS)
-def test_blocks_match_float64(device, op):
+def test_blocks_match_float64(device, launch, op):
     loaded = opdock.ops.load(op, device)
     assert loaded.native, loaded.reason
 
@@ -34,7 +46,9 @@ def test_blocks_match_float64(device, op):
 
     with kernels_at_any_size():
         for seed in range(2 if device.type == "cpu" else 4 * len(trials.WIDTHS)):
+            launch.reset_mock()
             trials.trial(op, seed, function=on_device)
+            assert launch.call_count == 2  # forward and backward
         if device.type != "cpu":  # more rows than a grid has teams
             trials.trial(op, 0, (4200, 1030), on_device)
 
@@ -49,13 +63,17 @@ def assert_as_on_the_cpu(x, device, group_size, bits, symmetric, seed):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_the_quantizer_gives_the_cpus_bits(device, dtype):
+def test_the_quantizer_gives_the_cpus_bits(device, launch, dtype):
     assert all(opdock.ops.load(op, device).native for op in ("quantize", "dequantize"))
     for mode in MODES[-1:] if device.type == "cpu" else MODES:
         assert_as_on_the_cpu(awkward_groups(dtype), device, 8, **mode)
         assert_as_on_the_cpu(randn(9002, dtype)[1:], device, 128, **mode)
         for group_size in (8, 128, 130, 1000, 2048, 5002):
             assert_as_on_the_cpu(randn(9001, dtype), device, group_size, **mode)
+    assert {call.args[1] for call in launch.call_args_list} == {
+        "opdock_quantize",
+        "opdock_dequantize",
+    }
 
 
 @pytest.mark.gpu

@@ -73,8 +73,9 @@ class StandIns:
         command += ['-DOPDOCK_DEVICE_HEADER="emulated_device.h"', "-D__HIP_PLATFORM_AMD__"]
         command += [f"-I{ROOT}/csrc/include", f"-I{SOURCES}", "-x", "c++"]
         sources = [each for each in sorted(kernels.glob("*.cu")) if not ops or each.stem in ops]
-        objects = [self._made("unit.o", *command, *flags, source) for source in sources]
-        objects.append(self._made("unit.o", *command, SCAFFOLD))
+        objects = [
+            self._made("unit.o", *command, *flags, source) for source in (*sources, SCAFFOLD)
+        ]
         objects.append(self._made("unit.o", *command, SOURCES / "emulator.cpp"))
         driver = self._made("unit.o", *command, f"-I{header}", SOURCES / f"{vendor}.cpp")
         return self._made(LIBRARIES[vendor], "g++", "-shared", *flags, driver, *objects, "-ldl")
