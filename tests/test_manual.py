@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import opdock
+from support.manual import BLOCK, code_blocks
 from support.programs import ROOT
 from support.stand_ins import in_packages, rocm_path
 
@@ -36,7 +37,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     text = (ROOT / page).read_text()
     examples = []
-    for block in re.finditer(r"^```(\w*)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+    for block in BLOCK.finditer(text):
         language, code = block.groups()
         if language == "python":  # padded, so that a traceback gives the page's own line
             examples.append("\n" * text.count("\n", 0, block.start(2)) + code)
@@ -58,8 +59,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 )
 @pytest.mark.slow
 def test_the_commands_for_building_run(start, leaves, site, tmp_path):
-    page = (ROOT / "docs/building.md").read_text()
-    (commands,) = re.findall(rf"```sh\n({start}.*?)```", page, re.S)
+    (commands,) = [each for each in code_blocks("building", "sh") if each.startswith(start)]
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     variables = site.environment(PATH=path, PIP_TARGET=site.folder, PIP_NO_INDEX=1)
     if "rocm" in commands:

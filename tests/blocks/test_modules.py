@@ -1,11 +1,10 @@
 import copy
-import re
 
 import pytest
 import torch
 
 import opdock.nn
-from support.programs import ROOT
+from support.manual import code_blocks
 
 
 @pytest.mark.parametrize("shape", [12, (3, 12)])
@@ -68,6 +67,6 @@ def test_a_wrong_shape_is_refused_even_with_no_weight():
 
 
 def test_the_examples_in_the_manual_run(launches):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/blocks.md").read_text(), re.DOTALL)
+    examples = code_blocks("blocks")
     exec("\n".join(examples), {})
     assert len(set(launches)) == 11  # rotary_embedding has one kernel for both passes

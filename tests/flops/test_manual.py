@@ -1,24 +1,18 @@
 """The examples of docs/flops.md."""
 
-import re
 import shlex
 import sys
 
 import pytest
 
 from opdock.cli import main
-from support.programs import ROOT
-
-
-def blocks(language):
-    found = re.findall(r"^```(\w*)\n(.*?)^```", (ROOT / "docs/flops.md").read_text(), re.S | re.M)
-    return [text for kind, text in found if kind == language]
+from support.manual import code_blocks
 
 
 def test_the_python_examples_run_and_print_the_table_that_is_shown(capsys):
     names = {}
-    exec("\n".join(blocks("python")), names)
-    assert capsys.readouterr().out.startswith(blocks("")[0])
+    exec("\n".join(code_blocks("flops")), names)
+    assert capsys.readouterr().out.startswith(code_blocks("flops", "")[0])
     x = names["torch"].ones(2, 2)
     assert names["opdock"].flops.profile(names["gated"], (x, x)).flops == 2 * 8 + 4
 
@@ -34,6 +28,6 @@ def test_the_commands_run(tmp_path, monkeypatch, capsys):
     (tmp_path / "models.py").write_text(
         "import torch\nclass build(torch.nn.Module):\n    def forward(self, image): return image"
     )
-    for line in blocks("sh")[0].splitlines():
+    for line in code_blocks("flops", "sh")[0].splitlines():
         assert main(shlex.split(line)[1:]) == 0
     assert "10,527,277,056 MACs" in capsys.readouterr().out

@@ -1,13 +1,11 @@
 """The real Trainer, with and without opdock, on a small GPT-2."""
 
-import re
-
 import pytest
 import torch
 
 import opdock
 from opdock.integrations.transformers import install
-from support.programs import ROOT
+from support.manual import code_blocks
 from support.tools import lacking
 
 STEPS = 6
@@ -276,6 +274,6 @@ def test_the_class_is_not_a_trainer(hf):
 def test_the_examples_in_the_manual_run(make_trainer, kernel_calls):
     made = make_trainer()
     names = {"model": made.model, "args": made.args, "dataset": made.train_dataset}
-    for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs/trainer.md").read_text(), re.S):
+    for example in code_blocks("trainer"):
         exec(example, names)
     assert kernel_calls["native"] == 2 * STEPS * TENSORS

@@ -1,7 +1,5 @@
 """The ops among torch's compiler, autograd, subclasses and threads, and at 64-bit sizes."""
 
-import re
-
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -9,7 +7,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import opdock
 from opdock import ops
-from support.programs import ROOT
+from support.manual import code_blocks
 from support.quantizing import MODES, checked_round_trip, identical
 
 X = torch.randn(6, 50, generator=torch.Generator().manual_seed(0))
@@ -114,6 +112,6 @@ def test_threads_share_the_work_at_any_boundary(kernel_calls, group_size):
 
 def test_the_examples_in_the_manual_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/quantize.md").read_text(), re.S)
+    examples = code_blocks("quantize")
     exec("\n".join(examples), {})
     assert (tmp_path / "weights.safetensors").exists()

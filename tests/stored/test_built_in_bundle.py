@@ -15,6 +15,7 @@ import opdock
 from opdock import build, registry
 from opdock.build import _bundle, _inputs, _lineage
 from opdock.testing._cases import cases
+from opdock.testing._conformance.kernels import _Witness
 
 BUNDLE = Path(__file__).with_name("built-in-0.1")
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="the sample is for x86-64")
@@ -45,24 +46,13 @@ def test_todays_sources_are_listed():
 def test_the_first_releases_kernel_still_gives_right_results(op, monkeypatch):
     monkeypatch.setenv("OPDOCK_PREBUILT_PATH", str(BUNDLE))
     with registry.routed(registry.backend("cpu")):  # so that nothing loaded before is reused
-        loaded, calls = opdock.ops.load(op), []
+        loaded = opdock.ops.load(op)
         assert loaded.origin == "prebuilt"
-        monkeypatch.setattr(loaded, "kernel", Spy(loaded.kernel, calls))
+        witness = _Witness(loaded.kernel, forks=False)
+        monkeypatch.setattr(loaded, "kernel", witness)
         for case in cases(op, torch.device("cpu"), 1024):
             case.check()
-    assert calls
-
-
-class Spy:
-    def __init__(self, kernel, calls):
-        self._kernel, self._calls = kernel, calls
-
-    def __call__(self, *arguments):
-        self._calls.append(arguments)
-        return self._kernel(*arguments)
-
-    def __getattr__(self, name):
-        return getattr(self._kernel, name)
+    witness.require_good_conduct(op)  # which includes that the kernel ran
 
 
 @on_x86
