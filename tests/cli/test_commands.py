@@ -21,6 +21,7 @@ def test_the_report_shows_devices_toolchains_and_ops_and_builds_nothing(site):
 
 def test_the_report_works_with_a_crashing_torch_a_bad_name_and_no_compiler(site):
     (site.folder / "torch.py").write_text("import os; os.abort()")
+    site.hide("ziglang")
     text = site.opdock("report", PATH="", OPDOCK_ACCELERATOR="tpu").stdout
     for part in (
         "no backend named 'tpu'",

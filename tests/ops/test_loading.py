@@ -23,6 +23,7 @@ def test_the_reference_serves_with_one_message(site, tmp_path, fault):
         "failing compiler": ({"CXX": failing}, r"\xfcberlauf error", "opdock report"),
         "no plugin": ({"OPDOCK_DISABLE": "cpu"}, "no working plugin", "extra"),
     }[fault]
+    site.hide("ziglang")
     done = site.run(STEP, **variables)
     assert done.stdout == "reference\n"
     assert done.stderr.count("opdock:") == (2 if fault == "failing compiler" else 1)  # one log each
@@ -36,6 +37,7 @@ def test_requiring_native_makes_that_an_error(site):
         with pytest.raises(opdock.BuildError, match="(?s)OPDOCK_REQUIRE_NATIVE.*no C.. compiler"):
             opdock.get_accelerator().load_op("adam")
     """
+    site.hide("ziglang")
     assert site.run(code, PATH="", OPDOCK_REQUIRE_NATIVE=1).stderr == ""
 
 

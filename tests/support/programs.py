@@ -52,6 +52,10 @@ class Site:
         (info / "entry_points.txt").write_text(f"[opdock]\n{name} = {module}\n")
         return info
 
+    def hide(self, package):
+        """A module that cannot be imported takes the place of an installed package."""
+        (self.folder / f"{package}.py").write_text("raise ImportError('not installed')")
+
     def environment(self, **variables):
         merged = {**os.environ, **self.variables, **variables}
         return {name: str(value) for name, value in merged.items() if value is not None}

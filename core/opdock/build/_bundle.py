@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from opdock import _signals, registry
 from opdock._log import warn_once
 from opdock._text import describe_exception, listing
-from opdock.build import _cache, _revisions
+from opdock.build import _cache, _platforms, _revisions
 from opdock.errors import BuildError
 from opdock.hookspecs import Device
 
@@ -97,7 +97,7 @@ def find(
     backend: str, op: str, wanted: str, own_folders: Sequence[str], device: Device
 ) -> tuple[Path, Item] | None:
     """The best fit in the first bundle that has one. If some have the op and none fits, say why."""
-    runs = list(device.targets or [device.arch])
+    runs, here = list(device.targets or [device.arch]), _platforms.current()
     misses = []
     for folder, items in _bundles():
         ours = [item for item in items if (item.backend, item.op) == (backend, op)]
@@ -105,6 +105,11 @@ def find(
             alike = (i for i in items if _letters(i.backend + i.op) == _letters(backend + op))
             if slip := next(alike, None):
                 misses.append(f"{folder} names {slip.op!r} for {slip.backend!r}, which is misspelt")
+        platforms = {item.file: _platforms.of_library(folder / item.file) for item in ours}
+        ours = [item for item in ours if platforms[item.file] in (None, here)]
+        if platforms and not ours:
+            held = listing(sorted(set(filter(None, platforms.values()))))
+            misses.append(f"{folder} is for {held}, and this machine is {here}")
         fitting = sorted((i for i in ours if i.target in runs), key=lambda i: runs.index(i.target))
         if ours and not fitting:
             held = listing(item.target for item in ours)
@@ -183,7 +188,7 @@ def held_in(folder: Path) -> list[Item]:
 
 
 def write(folder: Path, built: Sequence[tuple[Item, Path]]) -> None:
-    """Add to the bundle, replacing what it held for the same op, backend and target."""
+    """Add to the bundle, replacing what it held for the same op, backend, target and platform."""
     from opdock.build._build_lock import wait_for_lock as take_turn
     from opdock.build._progress import Progress
 
@@ -191,7 +196,10 @@ def write(folder: Path, built: Sequence[tuple[Item, Path]]) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         with take_turn(folder, Progress("the bundle")):
             before = held_in(folder)
-            items = {item[:3]: item for item in (*before, *(item for item, _ in built))}
+            items = {_place(item, folder / item.file): item for item in before}
+            for item, path in built:
+                items.pop((*item[:3], ""), None)  # a damaged file names no platform
+                items[_place(item, path)] = item
             entries = [_entry(items[key]) for key in sorted(items)]
             manifest = {"kind": _KIND, "format": FORMAT, "artifacts": entries}
             text = json.dumps(manifest, indent=2).encode() + b"\n"
@@ -213,6 +221,10 @@ def write(folder: Path, built: Sequence[tuple[Item, Path]]) -> None:
             found=str(error),
             fix="name a writable folder with free space",
         ) from error
+
+
+def _place(item: Item, file: Path) -> tuple[str, ...]:
+    return *item[:3], _platforms.of_library(file) or ""
 
 
 def _entry(item: Item) -> dict[str, Any]:

@@ -1,13 +1,12 @@
 """Builds ahead of time, for targets that this machine need not have."""
 
-import re
 from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from opdock import registry
 from opdock._text import listing
-from opdock.build import _bundle
+from opdock.build import _bundle, _platforms
 from opdock.build._builder import Artifact, Request
 from opdock.build._ninja import job_count
 from opdock.errors import BuildError, OpdockError
@@ -25,6 +24,7 @@ def plan(
     targets: str | None,
     published: Mapping[str, Published],
     fail: OnFailure,
+    platforms: Sequence[str] = (),
 ) -> list[Request]:
     """Check names and targets before anything is built. No `ops` means all that it has."""
     # A stub or faulty driver makes a backend broken, and is no obstacle to compiling.
@@ -46,14 +46,10 @@ def plan(
             f"{backend.name} has nothing to build.",
             fix="install a plugin (the cpu, cuda or rocm extra) and name it with --backend",
         )
-    devices = backend.detection.devices if backend.detection else ()
-    present = list(dict.fromkeys(device.arch for device in devices))
-    answer = registry.ask(backend.name, "opdock_targets", requested=targets, present=present)
-    if isinstance(answer, Unavailable):
-        raise BuildError(f"{backend.name} cannot build that.", found=answer.reason, fix=answer.fix)
-    chosen = answer or ([targets] if targets else present)
-    if not chosen:
-        raise BuildError(f"{backend.name} has no default target.", fix="name one with --arch")
+    # Device code is the same under every host.
+    is_host = backend.detection and backend.detection.device_type == "cpu"
+    lists = [f"{each}/{targets or ''}" for each in platforms if is_host]
+    chosen = [target for each in lists or [targets] for target in _targets(backend, each)]
     requests = []
     for op in dict.fromkeys(ops or sources):
         try:
@@ -64,14 +60,27 @@ def plan(
     return requests
 
 
+def _targets(backend: registry.Backend, requested: str | None) -> Sequence[str]:
+    devices = backend.detection.devices if backend.detection else ()
+    present = list(dict.fromkeys(device.arch for device in devices))
+    answer = registry.ask(backend.name, "opdock_targets", requested=requested, present=present)
+    if isinstance(answer, Unavailable):
+        raise BuildError(f"{backend.name} cannot build that.", found=answer.reason, fix=answer.fix)
+    chosen = answer or ([requested] if requested else present)
+    if not chosen:
+        raise BuildError(f"{backend.name} has no default target.", fix="name one with --arch")
+    return chosen
+
+
 def build_all(
-    requests: Sequence[Request], fail: OnFailure
+    requests: Sequence[Request], fail: OnFailure, platforms: Sequence[str] = ()
 ) -> Generator[tuple[Request, Artifact], None, None]:
     pool = ThreadPoolExecutor(job_count())
     try:
         builds = [pool.submit(request.obtain) for request in requests]
         for request, build in zip(requests, builds, strict=True):
             try:
+                _check_platform(request, build.result(), platforms)
                 yield request, build.result()
             except BuildError as error:
                 fail(request.op, error)
@@ -81,17 +90,24 @@ def build_all(
         pool.shutdown(cancel_futures=True)
 
 
+def _check_platform(request: Request, artifact: Artifact, platforms: Sequence[str]) -> None:
+    """A plugin that knows no platforms, as `sim`, builds a library for this machine."""
+    named, _ = _platforms.split_target(request.target)
+    wanted, got = [named] if named else platforms, _platforms.of_library(artifact.path)
+    if got and (missed := [each for each in wanted if each != got]):
+        raise BuildError(
+            f"{request.op} cannot be built for {listing(missed)}.",
+            found=f"the {request.backend.name} backend built a library for {got}",
+            fix="build that backend on the platform itself, with no --platform",
+        )
+
+
 def write_bundle(folder: Path, built: Sequence[tuple[Request, Artifact]]) -> None:
     def item(request: Request, artifact: Artifact) -> _bundle.Item:
-        what = request.op, request.backend.name, request.target, request.fingerprint
-        needs = artifact.needs_runtime or _glibc_needed(artifact.path)
+        _, target = _platforms.split_target(request.target)
+        what = request.op, request.backend.name, target, request.fingerprint
+        needs = artifact.needs_runtime or _platforms.glibc_needed(artifact.path)
         inputs = request.other_inputs(artifact)
         return _bundle.Item(*what, artifact.toolchain, needs, artifact.path.name, inputs)
 
     _bundle.write(folder, [(item(*each), each[1].path) for each in built])
-
-
-def _glibc_needed(artifact: Path) -> tuple[int, ...]:
-    """The newest symbol version that a shared library names. Only the finished file can tell."""
-    names = re.findall(rb"\0GLIBC_(\d+)\.(\d+)", artifact.read_bytes())
-    return max((tuple(map(int, each)) for each in names), default=())

@@ -8,7 +8,7 @@ from pathlib import Path
 import opdock
 from opdock._log import warn, warn_once
 from opdock._text import listing, printable
-from opdock.build import Artifact, Request, _bundle, _prebuild, _wheel
+from opdock.build import Artifact, Request, _bundle, _platforms, _prebuild, _wheel
 from opdock.cli._published import published_sources
 from opdock.errors import OpdockError
 
@@ -29,8 +29,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="targets, such as '8.0;9.0', rocm=gfx942 or avx2; may be repeated",
     )
+    parser.add_argument(
+        "--platform",
+        metavar="LIST",
+        action="append",
+        default=[],
+        help=f"of {listing(_platforms.WHEEL_TAGS)}, or all; default: this machine",
+    )
     parser.add_argument("--out", metavar="DIR", type=Path, help="write or extend a bundle here")
     parser.add_argument("--wheel", action="store_true", help="write a wheel, into --out or dist")
+    parser.add_argument(
+        "--into", metavar="WHEEL", type=Path, help="write a copy of this wheel that has the kernels"
+    )
     parser.add_argument("--name", default=_WHEEL_NAME, help="the wheel's (default: %(default)s)")
     parser.add_argument(
         "--wheel-version", metavar="V", default=opdock.__version__, help="default: %(default)s"
@@ -39,13 +49,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     # Check the arguments before anything is compiled.
-    if arguments.wheel:
-        _wheel.module_name(arguments.name, arguments.wheel_version)
-    elif arguments.out:
+    platforms, package = _platforms.parse(arguments.platform), _package(arguments)
+    if arguments.out and not package:
         _bundle.held_in(arguments.out)
-    is_default = (arguments.name, arguments.wheel_version) == (_WHEEL_NAME, opdock.__version__)
-    if not (is_default or arguments.wheel):
-        warn("--name and --wheel-version have no effect without --wheel")
     failed: dict[str, None] = {}
 
     def fail(op: str, error: OpdockError) -> None:
@@ -56,17 +62,21 @@ def run(arguments: argparse.Namespace) -> int:
     ops = [op for op in arguments.ops if op not in failed]
     requests = []
     if ops or not arguments.ops:
-        for backend, targets in _targets_by_backend(arguments.backend, arguments.arch).items():
-            requests += _prebuild.plan(backend, ops, targets, published, fail)
+        backends = _targets_by_backend(arguments.backend, arguments.arch, bool(platforms))
+        for backend, targets in backends.items():
+            requests += _prebuild.plan(backend, ops, targets, published, fail, platforms)
     built = []
-    with contextlib.closing(_prebuild.build_all(requests, fail)) as results:
+    with contextlib.closing(_prebuild.build_all(requests, fail, platforms)) as results:
         for request, artifact in results:
             built.append((request, artifact))
             what = f"{request.op} for {request.backend.name} ({request.target})"
             line = f"{what}: {artifact.origin}, {artifact.toolchain}"
             print(printable(f"[{len(built)}/{len(requests)}] {line}"), flush=True)
-    if built:
-        _write(arguments, built)
+    if built and package:
+        _write_wheels(package, arguments.out, built, platforms)
+    elif built and arguments.out:
+        _prebuild.write_bundle(arguments.out, built)
+        print(printable(f"To use the bundle, put {arguments.out} in OPDOCK_PREBUILT_PATH."))
     if failed:
         raise OpdockError(
             f"{listing(failed)} could not be built.",
@@ -75,24 +85,41 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _write(arguments: argparse.Namespace, built: list[tuple[Request, Artifact]]) -> None:
-    if arguments.wheel:
+def _package(arguments: argparse.Namespace) -> _wheel.Package | None:
+    """What the kernels go into, if that is a wheel."""
+    if arguments.wheel and not arguments.into:
+        return _wheel.new_package(arguments.name, arguments.wheel_version)
+    if (arguments.name, arguments.wheel_version) != (_WHEEL_NAME, opdock.__version__):
+        case = "with --into" if arguments.into else "without --wheel"
+        warn(f"--name and --wheel-version have no effect {case}")
+    return _wheel.read_package(arguments.into) if arguments.into else None
+
+
+def _write_wheels(
+    package: _wheel.Package,
+    out: Path | None,
+    built: list[tuple[Request, Artifact]],
+    platforms: list[str],
+) -> None:
+    """One for each platform that has a library. Device code goes into them all."""
+    folder = out or (package.path.parent if package.path else Path("dist"))
+    found = [_platforms.of_library(artifact.path) for _, artifact in built]
+    for platform in list(dict.fromkeys(filter(None, found))) or [""]:
+        own = [each for each, its in zip(built, found, strict=True) if its in (None, platform)]
         with tempfile.TemporaryDirectory() as bundle:
-            _prebuild.write_bundle(Path(bundle), built)
-            folder = arguments.out or Path("dist")
-            wheel = _wheel.write(Path(bundle), folder, arguments.name, arguments.wheel_version)
+            _prebuild.write_bundle(Path(bundle), own)
+            wheel = _wheel.write(package, Path(bundle), folder, is_portable=bool(platforms))
         print(printable(f"To use the kernels, install {wheel}."))
-    elif arguments.out:
-        _prebuild.write_bundle(arguments.out, built)
-        print(printable(f"To use the bundle, put {arguments.out} in OPDOCK_PREBUILT_PATH."))
 
 
-def _targets_by_backend(named: list[str] | None, lists: list[str]) -> dict[str, str | None]:
+def _targets_by_backend(
+    named: list[str] | None, lists: list[str], has_platforms: bool
+) -> dict[str, str | None]:
     named = named or [text.rpartition("=")[0] for text in lists]
     backends = ",".join(named).lower().replace(",", " ").split()
-    targets: dict[str, list[str]] = {
-        name: [] for name in backends or [opdock.get_accelerator().name]
-    }
+    if not backends:
+        backends = ["cpu" if has_platforms else opdock.get_accelerator().name]
+    targets: dict[str, list[str]] = {name: [] for name in backends}
     for text in lists:
         backend, _, words = map(str.strip, text.rpartition("="))
         if not backend and len(targets) == 1:

@@ -66,7 +66,9 @@ OPDOCK_INLINE Halves to_f16(Floats x) { return Halves(vcvt_f16_f32(float32x4_t(x
 #else
 
 OPDOCK_INLINE Floats square_root(Floats x) {
-#if defined(__SSE__) && OPDOCK_LANES == 4
+#if __clang_major__ >= 18
+  return __builtin_elementwise_sqrt(x);
+#elif defined(__SSE__) && OPDOCK_LANES == 4
   return __builtin_ia32_sqrtps(x);
 #else
   for (int i = 0; i < kLanes; ++i) x[i] = __builtin_sqrtf(x[i]);

@@ -1,15 +1,18 @@
-"""gcc and clang. Finding one and writing its commands starts no process; only `examine` does."""
+"""gcc, clang and zig. Finding one and writing its commands starts no process; `examine` does."""
 
 import os
 import re
 import shlex
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from opdock import Recipe, Sources, Step, Toolchain, Unavailable
-from opdock_cpu._levels import LEVELS, machine
+from opdock_cpu import _zig
+from opdock_cpu._levels import LEVELS, Level, machine
+from opdock_cpu._platforms import PLATFORMS, Platform, this_platform
 
 _NAMES = ("c++", "g++", "clang++")
 VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "COMPILER_PATH", "GCC_EXEC_PREFIX")
@@ -40,8 +43,8 @@ class Compiler(NamedTuple):
 
 
 def candidates() -> Iterator[Compiler]:
-    """`CXX` alone if it is set: a compiler that was asked for is never replaced."""
-    if setting := os.environ.get("CXX", "").strip():
+    """The system's. `CXX` alone if it is set: a compiler that was asked for is never replaced."""
+    if setting := _setting():
         yield _from_setting(setting)
         return
     seen = set()
@@ -49,6 +52,10 @@ def candidates() -> Iterator[Compiler]:
         if (path := _which(name)) and os.path.realpath(path) not in seen:
             seen.add(os.path.realpath(path))
             yield Compiler((path,), "on PATH")
+
+
+def _setting() -> str:
+    return os.environ.get("CXX", "").strip()
 
 
 def _from_setting(setting: str) -> Compiler:
@@ -68,46 +75,101 @@ def _which(name: str) -> str | None:
 
 
 def targets(requested: str | None) -> list[str] | Unavailable:
-    """The default is every level, since a bundle may be used on any processor."""
-    levels = LEVELS.get(machine()) if sys.platform == "linux" else None
-    if levels is None:
+    """The default is every level, since a bundle may be used on any processor.
+
+    A list that starts with `PLATFORM/` is for that platform, and so is each target of the answer.
+    """
+    name, slash, listed = (requested or "").rpartition("/")
+    platform = PLATFORMS.get(name) if slash else this_platform()
+    if platform is None:
+        asked = repr(name) if slash else f"{sys.platform} on {machine()}"
         return Unavailable(
-            reason=f"there are no native kernels for {sys.platform} on {machine()}",
-            fix="use Linux on x86-64 or aarch64; elsewhere the torch references serve",
+            reason=f"there are no native kernels for {asked}",
+            fix=f"use {', '.join(PLATFORMS)}; elsewhere the torch references serve",
         )
-    spelt = {re.sub("[-_]", "", name): name for name in levels} | {"baseline": machine()}
-    words = re.sub("[,;'\"]", " ", requested or "").split()
+    levels = LEVELS[platform.machine]
+    spelt = {re.sub("[-_]", "", level): level for level in levels} | {"baseline": platform.machine}
+    words = re.sub("[,;'\"]", " ", listed).split()
     wanted = {word: spelt.get(re.sub("[-_]", "", word.lower())) for word in words}
     if unknown := [word for word, level in wanted.items() if level is None]:
         return Unavailable(
-            reason=f"{unknown[0]!r} is not an instruction level of {machine()}",
+            reason=f"{unknown[0]!r} is not an instruction level of {platform.machine}",
             fix=f"choose from {', '.join(levels)}",
         )
-    return [level for level in levels if level in wanted.values() or not wanted]
+    return [name + slash + level for level in levels if level in wanted.values() or not wanted]
 
 
 def recipes(sources: Sources, target: str) -> list[Recipe] | Unavailable:
-    if sys.platform != "linux" or target not in LEVELS.get(machine(), ()):
-        verdict = targets(target)
-        if isinstance(verdict, Unavailable):
-            return verdict
-        target = verdict[0]
+    verdict = targets(target)
+    if isinstance(verdict, Unavailable):
+        return verdict
     if native := next((flag for flag in sources.flags if flag in _THIS_PROCESSOR), None):
         return Unavailable(
             reason=f"{native} would crash other processors that share the cache or the bundle",
             fix="take it out of the op's flags; opdock sets the instruction level itself",
         )
+    name, _, level_name = verdict[0].rpartition("/")
+    platform = PLATFORMS.get(name) or this_platform()
+    assert platform is not None
+    level = LEVELS[platform.machine][level_name]
+    if name or platform.system == "win32":
+        return _by_zig_alone(sources, platform, level, name or "Windows")
     compilers = list(candidates())
-    if not compilers:
-        return NO_COMPILER
-    if compilers[0].rejected:
+    if compilers and compilers[0].rejected:
         return Unavailable(reason=compilers[0].rejected, fix="correct CXX, or unset it")
-    return [_recipe(compiler, sources, LEVELS[machine()][target].flags) for compiler in compilers]
+    found = [_system_recipe(compiler, sources, platform, level) for compiler in compilers]
+    if not _setting() and (zig := _zig.find()):
+        found.append(_zig_recipe(zig, sources, platform, level))
+    return found or replace(NO_COMPILER, fix=f"{_zig.FIX}; or {NO_COMPILER.fix}")
 
 
-def _recipe(compiler: Compiler, sources: Sources, level_flags: tuple[str, ...]) -> Recipe:
+def _by_zig_alone(
+    sources: Sources, platform: Platform, level: Level, name: str
+) -> list[Recipe] | Unavailable:
+    """Another compiler knows only its own system, and would tie a wheel to this machine's glibc.
+
+    On Windows, gcc misaligns AVX values on the stack, and MSVC has no vector types.
+    """
+    why = f"kernels for {name} are built by ziglang"
+    if not (zig := _zig.find()):
+        reason = f"there is no C++ compiler: {why}, which is not installed"
+        return Unavailable(reason=reason, fix=_zig.FIX)
+    warnings = [f"CXX is passed over, since {why}"] if _setting() else []
+    return [replace(_zig_recipe(zig, sources, platform, level), warnings=warnings)]
+
+
+def _system_recipe(
+    compiler: Compiler, sources: Sources, platform: Platform, level: Level
+) -> Recipe:
+    link_flags = _LINK_FLAGS if platform.system == "linux" else ("-shared",)
+    return Recipe(
+        toolchain=shlex.join(compiler.words),
+        steps=_steps(compiler.words, level.flags, link_flags, sources, platform),
+        tools=programs_of(compiler),
+        variables=VARIABLES,
+    )
+
+
+def _zig_recipe(zig: str, sources: Sources, platform: Platform, level: Level) -> Recipe:
+    flags = [*_zig.FLAGS, *_zig.level_flags(platform, level)]
+    link_flags = [*(_LINK_FLAGS if platform.system == "linux" else ["-shared"]), *_zig.LINK_FLAGS]
+    return Recipe(
+        toolchain="ziglang",
+        steps=_steps(_zig.command(zig, platform), flags, link_flags, sources, platform),
+        tools=[zig, _zig.SCRIPT],
+        variables=VARIABLES,
+    )
+
+
+def _steps(
+    compiler: Sequence[str],
+    flags: Sequence[str],
+    link_flags: Sequence[str],
+    sources: Sources,
+    platform: Platform,
+) -> list[Step]:
     includes = [f"-I{os.fspath(folder)}" for folder in sources.include_dirs]
-    command = [*compiler.words, *_FLAGS, *level_flags, *includes, *sources.flags]
+    command = [*compiler, *_FLAGS, *flags, *includes, *sources.flags]
     objects = [
         Step(
             command=[*command, *DEPFILE_FLAGS, f"{n}.d", "-c", os.fspath(file), "-o", f"{n}.o"],
@@ -116,15 +178,10 @@ def _recipe(compiler: Compiler, sources: Sources, level_flags: tuple[str, ...]) 
         )
         for n, file in enumerate(sources.files)
     ]
-    names = [step.output for step in objects]
-    link_flags = [flag for flag in sources.flags if flag not in _NOT_FOR_LINKING]
-    link = [*compiler.words, *_LINK_FLAGS, *names, *link_flags, "-o", "kernel.so"]
-    return Recipe(
-        toolchain=shlex.join(compiler.words),
-        steps=[*objects, Step(command=link, output="kernel.so", needs=names)],
-        tools=programs_of(compiler),
-        variables=VARIABLES,
-    )
+    names, library = [step.output for step in objects], f"kernel{platform.suffix}"
+    own_flags = [flag for flag in sources.flags if flag not in _NOT_FOR_LINKING]
+    link = [*compiler, *link_flags, *names, *own_flags, "-o", library]
+    return [*objects, Step(command=link, output=library, needs=names)]
 
 
 def programs_of(compiler: Compiler) -> list[str]:
@@ -132,7 +189,22 @@ def programs_of(compiler: Compiler) -> list[str]:
 
 
 def toolchains() -> list[Toolchain]:
-    return [examine(compiler, "c++17")[0] for compiler in candidates()]
+    system = [] if sys.platform == "win32" else candidates()
+    found = [examine(compiler, "c++17")[0] for compiler in system]
+    return [*found, _examine_zig(zig)] if (zig := _zig.find()) else found
+
+
+def _examine_zig(zig: str) -> Toolchain:
+    from opdock import gpu
+
+    found = Toolchain(name="ziglang", path=zig, found="the extra `compiler`")
+    try:
+        found = replace(found, version=gpu.output_of([zig, "version"]))
+    except gpu.ChildFailed as error:
+        return replace(found, rejected=str(error))
+    if _setting() and sys.platform != "win32":
+        return replace(found, rejected="CXX is set, so it builds only for --platform")
+    return found
 
 
 def examine(compiler: Compiler, standard: str) -> tuple[Toolchain, dict[str, str]]:

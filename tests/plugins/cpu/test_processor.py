@@ -38,6 +38,6 @@ def test_an_arm_processor_is_named_by_its_maker():
 
 
 def test_another_system_gets_a_reason_in_place_of_a_recipe(monkeypatch):
-    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(sys, "platform", "freebsd14")
     answer = opdock_cpu.opdock_recipes(opdock.Sources(files=[__file__]), "baseline")
-    assert "no native kernels for darwin" in answer.reason
+    assert "no native kernels for freebsd14" in answer.reason

@@ -1,0 +1,38 @@
+"""The compiler that comes as a wheel: zig's clang, which builds for every platform."""
+
+import importlib.util
+import os
+import sys
+
+from opdock_cpu._levels import Level
+from opdock_cpu._platforms import Platform
+
+FIX = "pip install 'opdock[compiler]'"
+SCRIPT = os.path.join(os.path.dirname(os.path.realpath(__file__)), "_run_zig.py")
+# These undo zig's own defaults, so that it builds what gcc and clang would.
+FLAGS = ("-g0", "-UNDEBUG", "-fomit-frame-pointer")
+LINK_FLAGS = ("-O2", "-s")
+
+
+def find() -> str | None:
+    try:
+        spec = importlib.util.find_spec("ziglang")
+    except (ImportError, ValueError):
+        return None
+    for folder in (spec and spec.submodule_search_locations) or ():
+        path = os.path.join(folder, "zig.exe" if os.name == "nt" else "zig")
+        if os.path.isfile(path):
+            return os.path.abspath(path)
+    return None
+
+
+def command(zig: str, platform: Platform) -> list[str]:
+    python = [os.path.realpath(sys.executable), "-I", "-S"]
+    return [*python, SCRIPT, zig, "-target", platform.zig_target]
+
+
+def level_flags(platform: Platform, level: Level) -> list[str]:
+    """zig has its own spelling of -march. On Arm, its baseline is the level's."""
+    if platform.machine == "x86_64":
+        return ["+".join(["-mcpu=x86_64", *sorted(level.features)])]
+    return ["-mcpu=baseline", *(flag for flag in level.flags if flag.startswith("-D"))]
