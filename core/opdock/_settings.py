@@ -79,6 +79,13 @@ def precompile() -> bool | None:
     return _switch("OPDOCK_PRECOMPILE")
 
 
+def matmul(engines: tuple[str, ...]) -> str | None:
+    name = _read("OPDOCK_MATMUL").lower()
+    if name not in ("", "auto", *engines):
+        raise _invalid("OPDOCK_MATMUL", f"one of auto, {', '.join(engines)}")
+    return name if name in engines else None
+
+
 def max_jobs() -> int | None:
     return _whole_number("MAX_JOBS", least=1)
 

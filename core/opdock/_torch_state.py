@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from torch._C._autograd import DeviceType
+from torch.utils._python_dispatch import _disable_current_modes
 
 _MODULES = {f"torch.{name.lower()}" for name in DeviceType.__members__ if name != "CPU"}
+_set_tracing_state = torch._C._set_tracing_state  # type: ignore[attr-defined]
 
 
 def started_modules() -> dict[str, Any]:
@@ -65,3 +67,22 @@ class RandomState:
         torch.set_rng_state(self._host)
         for module, device, state in self._devices:
             module.set_rng_state(state, device)
+
+
+@contextlib.contextmanager
+def apart_from_the_program(devices: Iterable[torch.device] = ()) -> Iterator[None]:
+    """No mode of the program's sees our own work or steers it, and its random numbers stay."""
+    with (
+        _disable_current_modes(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableAutocast(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
+        tracing, random_state = torch._C._get_tracing_state(), RandomState(devices)
+        _set_tracing_state(None)
+        try:
+            yield
+        finally:
+            random_state.restore()
+            _set_tracing_state(tracing)

@@ -84,8 +84,11 @@ def _own_formula(name: str) -> Formula | None:
     from opdock.ops._definition import defined  # late, since most models use none of our ops
 
     ops = (each for op in defined.values() for each in (op, op.backward) if each)
-    flops = next((each.flops for each in ops if each.qualified_name == name), None)
-    return flops and (lambda *args, **kwargs: Cost(elementwise=flops(*args, **kwargs)))
+    op = next((each for each in ops if each.qualified_name == name), None)
+    if op is None or op.flops is None:
+        return None
+    macs, flops = op.macs, op.flops
+    return lambda *args, **kw: Cost(macs=macs(*args, **kw), elementwise=flops(*args, **kw))
 
 
 def free(*_: Any, **__: Any) -> Cost:

@@ -78,6 +78,8 @@ class Definition:
     examples: Sequence[Any] = ()
     #: `flops(result, *arguments)` counts floating-point operations, for `opdock.flops`.
     flops: Callable[..., int] | None = None
+    #: The same for the multiply-adds of its matrix products, which `flops` then leaves out.
+    macs: Callable[..., int] = lambda *_, **__: 0
 
     @property
     def qualified_name(self) -> str:

@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from opdock import _signals, registry
 from opdock._log import warn_once
 from opdock._text import describe_exception
-from opdock._torch_state import RandomState
+from opdock._torch_state import apart_from_the_program
 from opdock.errors import OpdockError
 from opdock.gpu import KernelFault
 from opdock.ops._definition import Definition, Kernel
@@ -25,7 +24,6 @@ _TOLERANCE = {torch.bfloat16: 2**-5, torch.float16: 2**-8}
 _USUAL_TOLERANCE = 2**-10
 _FIX = "`opdock check` shows more; OPDOCK_VERIFY=0 uses the kernel all the same"
 
-_set_tracing_state = torch._C._set_tracing_state  # type: ignore[attr-defined]
 _put_off = ContextVar("opdock_first_use_put_off", default=False)
 is_put_off = _put_off.get
 
@@ -80,7 +78,7 @@ def verify(
     dtypes = [torch.float32, *claimed]
     try:
         # Put off for other ops, which a plugin's callable may call in turn.
-        with put_off(), _apart_from_the_program(device):
+        with put_off(), apart_from_the_program([device]):
             if load is not None:
                 _Watched(load)(device.index or 0)
             for found, wanted in op.trial(op, _Watched(kernel), device, dtypes) if op.trial else ():
@@ -90,25 +88,6 @@ def verify(
     except Exception as error:
         _signals.reraise_if_from_handler(error)
         warn_once(f"{op.name} is used unchecked on {device}: {describe_exception(error)}")
-
-
-@contextlib.contextmanager
-def _apart_from_the_program(device: torch.device) -> Iterator[None]:
-    """No mode of the program's sees the check or steers it, and its random numbers stay."""
-    with (
-        _disable_current_modes(),
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableAutocast(),
-        torch.inference_mode(False),
-        torch.no_grad(),
-    ):
-        tracing, random_state = torch._C._get_tracing_state(), RandomState([device])
-        _set_tracing_state(None)
-        try:
-            yield
-        finally:
-            random_state.restore()
-            _set_tracing_state(tracing)
 
 
 def _compare(op: str, device: torch.device, found: list[Any], wanted: list[Any]) -> None:
