@@ -210,7 +210,8 @@ def write(folder: Path, built: Sequence[tuple[Item, Path]]) -> None:
                     fix="use a second folder",
                 )
             for item, path in built:
-                _replace(folder / item.file, path.read_bytes())
+                if not _cache.is_whole(folder / item.file):  # Windows replaces no loaded library
+                    _replace(folder / item.file, path.read_bytes())
             _replace(folder / MANIFEST, text)
             for name in {item.file for item in before} - {item.file for item in items.values()}:
                 (folder / name).unlink(missing_ok=True)

@@ -98,23 +98,23 @@ def _run_recipe(
 
 def _publish(job: Job, built: Path, dependencies: list[Dependency] | None, entry: Path) -> Path:
     """Return the path to load: the cache's if it can be read back, else a copy of our own."""
-    with open(built, "rb") as own_copy:
-        if dependencies is not None:
-            try:
-                entry.mkdir(exist_ok=True)
+    own_copy = built.read_bytes()  # not kept open, since Windows renames no open file
+    if dependencies is not None:
+        try:
+            entry.mkdir(exist_ok=True)
+            if not _cache.is_whole(entry / built.name):  # nor does it replace a loaded one
                 os.replace(built, entry / built.name)
-                _dependencies.store(entry / built.name, dependencies)
-                _failures.forget(entry)
-            except OSError as error:
-                _signals.reraise_if_from_handler(error)
-                _warn_of_unwritable(job.cache, error)
-            if _cache.is_whole(entry / built.name):
-                return entry / built.name
-        private = _private_folder() / built.name
-        with open(private, "wb") as file:
-            shutil.copyfileobj(own_copy, file)
-        private.chmod(0o700)  # it may be a program
-        return private
+            _dependencies.store(entry / built.name, dependencies)
+            _failures.forget(entry)
+        except OSError as error:
+            _signals.reraise_if_from_handler(error)
+            _warn_of_unwritable(job.cache, error)
+        if _cache.is_whole(entry / built.name):
+            return entry / built.name
+    private = _private_folder() / built.name
+    private.write_bytes(own_copy)
+    private.chmod(0o700)  # it may be a program
+    return private
 
 
 def _private_folder() -> Path:

@@ -38,9 +38,9 @@ def collect(job: Job, recipe: Recipe, work: Path, began: int) -> list[Dependency
     kept = {path for path in paths if not path.startswith(left_out) and os.path.isfile(path)}
     try:
         # The newest is the likeliest to change again, and a look-up stops at the first change.
-        newest_first = sorted(kept, key=os.path.getctime, reverse=True)
+        newest_first = sorted(kept, key=_changed_at, reverse=True)
         dependencies = [_describe(path, job.folders, began) for path in newest_first]
-        changes = [os.stat(path).st_ctime_ns for path in kept]
+        changes = list(map(_changed_at, kept))
     except OSError as error:
         _signals.reraise_if_from_handler(error)
         return None
@@ -48,10 +48,16 @@ def collect(job: Job, recipe: Recipe, work: Path, began: int) -> list[Dependency
     return None if any(began < change <= now for change in changes) else dependencies
 
 
+def _changed_at(path: str) -> int:
+    status = os.stat(path)
+    return status.st_mtime_ns if os.name == "nt" else status.st_ctime_ns  # there, its creation
+
+
 def _read_depfile(work: Path, name: str) -> Iterator[str]:
     """The prerequisites of its one rule, in make's syntax."""
     rule = os.fsdecode((work / name).read_bytes()) if (work / name).exists() else ""
-    for word in re.findall(r"(?:\\[ \t]|[^ \t\n])+", rule.replace("\\\n", " ").partition(": ")[2]):
+    words = rule.replace("\r\n", "\n").replace("\\\n", " ").partition(": ")[2]
+    for word in re.findall(r"(?:\\[ \t]|[^ \t\n])+", words):
         path = re.sub(r"\\([ \t#])|\$(\$)", r"\1\2", word)
         first, slash, rest = path.partition("/")
         if first and os.path.islink(work / first):  # nvcc is shown links with plain names
@@ -83,7 +89,7 @@ def _scan(sources: Sources) -> list[str]:
 
 def _describe(path: str, folders: Sequence[str], began: int) -> Dependency:
     # A second edit within one tick of the file system's clock would keep the stamp.
-    is_settled = os.stat(path).st_ctime_ns < began - _COARSEST_FILE_TIME
+    is_settled = _changed_at(path) < began - _COARSEST_FILE_TIME
     stamp = _dependencies.stamp_of(path) if is_settled else None
     holder = max(filter(path.startswith, folders), key=len, default="")
     index = folders.index(holder) if holder else None

@@ -5,6 +5,7 @@ only those scripts' numbers and the plain names of outputs.
 
 ninja gives each step a process group whose id we never learn. So each script watches a
 pipe of ours, and kills its own group when that closes: at the deadline, or because we have died.
+Windows has no such shell. There the scripts are Python, and end with the job that holds ninja.
 """
 
 import contextlib
@@ -13,6 +14,7 @@ import os
 import re
 import shlex
 import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -35,6 +37,17 @@ if ''{command} >.{n}.log 2>&1 3<&-; then : >.{n}.done; else echo $? >.{n}.status
 trap '' TERM
 kill -s TERM -- -$$; kill -s KILL $!; wait
 [ -e .{n}.done ]
+"""
+_WINDOWS_SCRIPT = """\
+import pathlib, subprocess, sys
+with open(".{n}.log", "wb") as log:
+    try:
+        status = subprocess.call({command!a}, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+    except OSError as error:
+        status = 127
+        log.write(str(error).encode())
+pathlib.Path(".{n}.status" if status else ".{n}.done").write_text(str(status))
+sys.exit(bool(status))
 """
 
 
@@ -64,11 +77,16 @@ def run(
 @contextlib.contextmanager
 def _start_ninja(work: Path, steps: int) -> Iterator[_subprocess.Child]:
     """When the context is left, for whatever reason, ninja and every step have been ended."""
-    # Steps do not inherit ninja's standard input, so the pipe reaches them as descriptor 3.
-    command = ["/bin/sh", "-c", 'exec "$@" 3<&0', "sh", _find_ninja(), "-j", str(job_count())]
+    command = [_find_ninja(), "-j", str(job_count())]
     # TMPDIR is not the folder's path, since nvcc hands its files' names to a shell.
     # Messages are in English, so that the first error and a full disk can be recognised.
     variables = {**os.environ, "NINJA_STATUS": "", "TMPDIR": ".", "LC_ALL": "C"}
+    if os.name == "nt":
+        with _subprocess.tool(command, variables, cwd=work) as ninja:
+            yield ninja
+        return
+    # Steps do not inherit ninja's standard input, so the pipe reaches them as descriptor 3.
+    command = ["/bin/sh", "-c", 'exec "$@" 3<&0', "sh", *command]
     reader, writer = os.pipe()
     with (
         open(reader, "rb"),
@@ -96,12 +114,17 @@ def _find_ninja() -> str:
 
 
 def _write_files(recipe: Recipe, work: Path) -> None:
-    lines = ["rule step", "  command = exec /bin/sh .$n.sh", "  description = step"]
+    python = f'"{sys.executable.replace("$", "$$")}" -I -S'  # no quote can be in a Windows path
+    command = f"{python} .$n.py" if os.name == "nt" else "exec /bin/sh .$n.sh"
+    lines = ["rule step", f"  command = {command}", "  description = step"]
     for n, step in enumerate(recipe.steps):
-        script = _SCRIPT.format(command=shlex.join(step.command), n=n)
-        (work / f".{n}.sh").write_bytes(os.fsencode(script))
+        if os.name == "nt":
+            name, script = f".{n}.py", _WINDOWS_SCRIPT.format(command=list(step.command), n=n)
+        else:
+            name, script = f".{n}.sh", _SCRIPT.format(command=shlex.join(step.command), n=n)
+        (work / name).write_bytes(os.fsencode(script))
         lines += [f"build {step.output}: step {' '.join(step.needs)}", f"  n = {n}"]
-    (work / "build.ninja").write_text("\n".join(lines) + "\n", encoding="ascii")
+    (work / "build.ninja").write_bytes(os.fsencode("\n".join(lines) + "\n"))
 
 
 def _steps_done(work: Path) -> int:
