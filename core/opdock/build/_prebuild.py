@@ -5,12 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from opdock import registry
+from opdock._log import warn
 from opdock._text import listing
 from opdock.build import _bundle, _platforms
 from opdock.build._builder import Artifact, Request
 from opdock.build._ninja import job_count
 from opdock.errors import BuildError, OpdockError
 from opdock.hookspecs import Sources, Unavailable
+from opdock.registry._op_names import BUILT_IN
 
 #: A package's op: its qualified name, and its sources by backend.
 Published = tuple[str, Mapping[str, Sources]]
@@ -36,7 +38,8 @@ def plan(
         if (own := registry.sources_for(backend, by))
     }
     sources |= {name: (name, each) for name, each in kernels.items() if isinstance(each, Sources)}
-    if unknown := [op for op in ops if op not in sources]:
+    without_kernel = [op for op in ops if sources and op in BUILT_IN and op not in sources]
+    if unknown := [op for op in ops if op not in (*sources, *without_kernel)]:
         raise BuildError(
             f"{backend.name} has no sources for {listing(map(repr, unknown))}.",
             fix=f"choose from {listing(sources)}",
@@ -52,6 +55,9 @@ def plan(
     chosen = [target for each in lists or [targets] for target in _targets(backend, each)]
     requests = []
     for op in dict.fromkeys(ops or sources):
+        if op in without_kernel:
+            warn(f"{op} is left out for {backend.name}, which runs it with no kernel to build")
+            continue
         try:
             requests += [Request(backend, *sources[op], target) for target in chosen]
         except BuildError as error:

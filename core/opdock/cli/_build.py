@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import opdock
@@ -11,12 +12,13 @@ from opdock._text import listing, printable
 from opdock.build import Artifact, Request, _bundle, _platforms, _prebuild, _wheel
 from opdock.cli._published import published_sources
 from opdock.errors import OpdockError
+from opdock.registry._op_names import DEEPSPEED_NAMES, op_names
 
 _WHEEL_NAME = "opdock-prebuilt"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("ops", nargs="*", metavar="OP", help="default: all")
+    parser.add_argument("ops", nargs="*", metavar="OP", help="ours or DeepSpeed's; default: all")
     parser.add_argument(
         "--backend",
         action="append",
@@ -58,8 +60,9 @@ def run(arguments: argparse.Namespace) -> int:
         failed[op] = None
         warn_once(str(error), key=error.found)  # a missing compiler is logged once for all ops
 
+    named = [op for name in arguments.ops for op in _ops_meant_by(name)]
     published = published_sources(fail, arguments.ops)
-    ops = [op for op in arguments.ops if op not in failed]
+    ops = [op for op in named if op not in failed]
     requests = []
     if ops or not arguments.ops:
         backends = _targets_by_backend(arguments.backend, arguments.arch, bool(platforms))
@@ -83,6 +86,14 @@ def run(arguments: argparse.Namespace) -> int:
             fix="correct the causes above, or name only the ops that you need",
         )
     return 0
+
+
+def _ops_meant_by(name: str) -> Sequence[str]:
+    if name in op_names() or name not in DEEPSPEED_NAMES:
+        return [name]
+    if not DEEPSPEED_NAMES[name]:
+        warn(f"{name} has no kernel to build")
+    return DEEPSPEED_NAMES[name]
 
 
 def _package(arguments: argparse.Namespace) -> _wheel.Package | None:

@@ -8,6 +8,21 @@ from opdock.registry._registry import entries
 _FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "ops", "_builtin")
 BUILT_IN = tuple(m.name for m in pkgutil.iter_modules([_FOLDER]) if not m.name.startswith("_"))
 
+#: DeepSpeed's names for its ops, and ours that do their work. `opdock build` takes both.
+DEEPSPEED_NAMES = {
+    "async_io": (),
+    "cpu_adagrad": ("adagrad",),
+    "cpu_adam": ("adam",),
+    "cpu_lion": ("lion",),
+    "fused_adam": ("adam",),
+    "fused_lamb": ("lamb",),
+    "fused_lion": ("lion",),
+    "quantizer": ("quantize", "dequantize"),
+    "sparse_attn": ("attention",),
+    "stochastic_transformer": ("attention", "layer_norm", "bias_gelu"),
+    "transformer": ("attention", "layer_norm", "bias_gelu"),
+}
+
 
 def op_names() -> list[str]:
     """Ours, and those that installed packages publish."""
