@@ -9,8 +9,10 @@ from opdock_cpu._platforms import Platform
 
 FIX = "pip install 'opdock[compiler]'"
 SCRIPT = os.path.join(os.path.dirname(os.path.realpath(__file__)), "_run_zig.py")
-# These undo zig's own defaults, so that it builds what gcc and clang would.
-FLAGS = ("-g0", "-UNDEBUG", "-fomit-frame-pointer")
+FLAGS = (
+    *("-g0", "-UNDEBUG", "-fomit-frame-pointer", "-Wno-date-time"),  # these undo zig's own defaults
+    *("-mllvm", "-inline-threshold=2000"),  # unlike gcc's, clang's `flatten` misses nested lambdas
+)
 LINK_FLAGS = ("-O2", "-s")
 
 

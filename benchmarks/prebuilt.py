@@ -1,0 +1,104 @@
+"""A platform wheel's kernels: the first step beside torch's, and each op beside gcc's build.
+
+`make bench` runs this. `start` runs only the first part, and ops' names only their kernels.
+"""
+
+import functools
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from _shared import show
+from adam import in_new_process
+from opdock import build, registry
+from opdock.build import _platforms
+from opdock.registry._op_names import BUILT_IN
+
+_SETUP = "import torch; p = torch.ones(1 << 16); p.grad = torch.ones(1 << 16)"
+_FIRST_STEP = {
+    "opdock": "import opdock; opdock.optim.AdamW([p]).step()",
+    "torch": "torch.optim.AdamW([p], fused=True).step()",
+}
+_ELEMENTS = 1 << 22  # few enough to stay near the caches, where a compiler's work shows
+
+
+def start() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        words = ["--platform", _platforms.current(), "--wheel", "--out", folder, *BUILT_IN]
+        command = [sys.executable, "-m", "opdock", "build", *words]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        zipfile.ZipFile(next(Path(folder).glob("*.whl"))).extractall(folder)
+        path = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
+        # With no cache and a compiler that cannot run, only the wheel can give a kernel.
+        variables = {"PYTHONPATH": path, "CXX": "none", "OPDOCK_CACHE_DIR": f"{folder}/cache"}
+        # Any optimizer imports torch._dynamo, which takes a second and varies by more than 100 ms.
+        setup = f"{_SETUP}; import torch._dynamo"
+        rounds = [
+            {name: in_new_process(work, setup, **variables) for name, work in _FIRST_STEP.items()}
+            for _ in range(5)
+        ]
+    seconds = {n: statistics.median(each[n]["seconds"] for each in rounds) for n in _FIRST_STEP}
+    extra = seconds["opdock"] - seconds["torch"]
+    verdict = f"{extra * 1e3:+.0f} ms (target +100 ms: {'met' if extra <= 0.1 else 'MISSED'})"
+    show("A new process, from torch's import to the end of its first AdamW step", seconds, verdict)
+
+
+def kernels(name: str) -> list[float]:
+    """For each of the op's cases, the prebuilt kernel's time over that of gcc's."""
+    import torch
+
+    import opdock
+    from opdock.ops._libraries import HostLibrary
+    from opdock.ops._loading import bound
+    from opdock.testing._cases import cases
+    from opdock.testing._timing import race
+
+    cpu, loaded = registry.backend("cpu"), opdock.ops.load(name)
+    sources, level = cpu.kernels[name], opdock.get_accelerator("cpu").devices[0].arch
+    assert sources is not None
+    targets = {"prebuilt": f"{_platforms.current()}/{level}", "gcc": level}
+    paths = {n: build.Request(cpu, name, sources, t).obtain().path for n, t in targets.items()}
+    rivals = {n: bound(loaded._op, HostLibrary(path), "cpu") for n, path in paths.items()}
+
+    def run_with(kernel: Any, work: Callable[[], object]) -> None:
+        loaded.kernel = kernel
+        work()
+
+    ratios = []
+    for case in cases(name, torch.device("cpu"), _ELEMENTS):
+        run_with(rivals["prebuilt"], case.check)
+        work = case.prepare().ours
+        timings = race({n: functools.partial(run_with, k, work) for n, k in rivals.items()}, 101)
+        ratios.append(timings.ratio("prebuilt", to="gcc"))
+        seconds = {n: timings.seconds(n) for n in rivals}
+        show(f"{name}, {case.title}", seconds, _over_gcc(ratios[-1]))
+    return ratios
+
+
+def _over_gcc(ratio: float) -> str:
+    return f"{ratio - 1:+.1%} (target +5%: {'met' if ratio <= 1.05 else 'MISSED'})"
+
+
+def main() -> None:
+    parts = sys.argv[1:] or ["start", *BUILT_IN]
+    if unknown := set(parts) - {"start", *BUILT_IN}:
+        sys.exit(f"unknown part {unknown.pop()!r}; choose from start, {', '.join(BUILT_IN)}")
+    os.environ["OPDOCK_REQUIRE_NATIVE"] = "1"
+    if "start" in parts:
+        start()
+    os.environ["CXX"] = "g++"
+    if ratios := [ratio for name in parts if name != "start" for ratio in kernels(name)]:
+        mean = statistics.geometric_mean(ratios)
+        print(
+            f"{len(ratios)} cases: geometric mean {mean - 1:+.1%}; worst {_over_gcc(max(ratios))}"
+        )
+
+
+if __name__ == "__main__":
+    main()
