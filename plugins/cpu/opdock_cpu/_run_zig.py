@@ -1,19 +1,55 @@
-"""Runs `ZIG ARGUMENT...` as a C++ compiler. It is a build step, so it imports nothing of opdock."""
+"""Runs `ZIG ARGUMENT...` as a C++ compiler. It is a build step, so it imports nothing of opdock.
+
+Before its first link for a system, zig compiles the runtime libraries that the link names: a
+minute's work for libc++, and two for MinGW's C runtime. So a link tries the fewest first.
+"""
 
 import os
+import re
 import subprocess
 import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+# Windows grows a stack one page at a time. So a function calls this before it takes a large frame,
+# to touch each page of the rax bytes below its own. It must leave every register as it was.
+_STACK_PROBE = """\
+.globl ___chkstk_ms
+___chkstk_ms:
+    push %rcx; push %rdx
+    lea 24(%rsp), %rcx; mov %rcx, %rdx; sub %rax, %rdx
+1:  sub $4096, %rcx
+    cmp %rdx, %rcx; cmovb %rdx, %rcx
+    testb $0, (%rcx)
+    cmp %rdx, %rcx; ja 1b
+    pop %rdx; pop %rcx
+    ret
+"""
+_WINDOWS_OWN_RUNTIME = ("-nostdlib", "-Wl,--no-entry", "-lucrtbase")
 
 
 def main(zig: str, *arguments: str) -> int:
     if not _has_cache():
         os.environ["ZIG_GLOBAL_CACHE_DIR"] = os.path.abspath("zig-cache")
-    # `zig c++` takes a minute to build libc++ before its first link, and few kernels need it.
-    if "-shared" in arguments:
-        as_c = subprocess.run([zig, "cc", *arguments], capture_output=True)
-        if as_c.returncode == 0:
-            return 0
+    if "-shared" in arguments and "-c" not in arguments:
+        for extra in _quicker_links(arguments):
+            if not subprocess.run([zig, "cc", *arguments, *extra], capture_output=True).returncode:
+                return 0
     return subprocess.call([zig, "c++", *arguments])
+
+
+def _quicker_links(arguments: Sequence[str]) -> Iterator[Sequence[str]]:
+    if "x86_64-windows-gnu" in arguments and not any(map(_may_need_start_up, arguments)):
+        Path("stack_probe.s").write_text(_STACK_PROBE)
+        yield "stack_probe.s", *_WINDOWS_OWN_RUNTIME
+    yield ()
+
+
+def _may_need_start_up(word: str) -> bool:
+    """Only MinGW's runtime calls constructors, and a link without it would drop them silently."""
+    if word.endswith(".o") and os.path.isfile(word):
+        return bool(re.search(rb"\.[cd]tors|\.CRT\$", Path(word).read_bytes()))
+    return word.startswith(("-l", "-Wl,", "-Xlinker", "@")) or word.endswith((".a", ".lib", ".obj"))
 
 
 def _has_cache() -> bool:
