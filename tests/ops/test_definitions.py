@@ -13,9 +13,11 @@ from support.programs import ROOT
 
 OPTIMIZER = "table, step, options", None
 NORM = "x, weight, bias, residual, eps", "grad, x, weight, grad_sum, eps, sums"
+ATTENTION = "q, k, v, causal, dropout_p, scale, key_mask, block_mask, block_size, seed"
 CALLABLES = {
     "adagrad": OPTIMIZER,
     "adam": OPTIMIZER,
+    "attention": (ATTENTION, f"grad, out, log_sums, {ATTENTION}"),
     "bias_gelu": ("x, bias, approximate", "grad, x, bias, approximate, sums"),
     "dequantize": ("codes, scales, offsets, shape, dtype, bits, group_size", None),
     "grad_norm": ("table", None),

@@ -164,7 +164,7 @@ def test_a_blocks_backward_kernel_is_tried_too():
 
 
 @pytest.mark.parametrize("device", GPUS)
-@pytest.mark.parametrize("op", BUILT_IN)
+@pytest.mark.parametrize("op", [op for op in BUILT_IN if not definition(op).torch_serves])
 def test_our_gpu_kernels_pass(caplog, monkeypatch, device, op):
     device, launched, launch = torch.device(device, 0), [], gpu._driver.Module.launch
     monkeypatch.setattr(gpu._driver.Module, "launch", lambda *a: launched.append(launch(*a)))

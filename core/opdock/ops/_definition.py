@@ -61,6 +61,8 @@ class Definition:
     #: On the CPU, `in_torch` serves a first argument with fewer than `small` elements.
     small: int = 0
     in_torch: Kernel | None = None
+    #: If so, only the CPU needs a kernel: `function` calls torch's own where there is none.
+    torch_serves: bool = False
 
     gradient: Gradient | None = None
     #: The op that `gradient` calls. Its kernels are in this op's sources.

@@ -30,6 +30,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _any_size = ContextVar("opdock_any_size", default=False)
+wants_kernels_at_any_size = _any_size.get
 _registered: dict[str, tuple[torch.library.Library, "Dispatcher"]] = {}
 
 

@@ -156,7 +156,8 @@ def _load(op: Definition, device: torch.device) -> LoadedOp:
             found = _Found(op.reference, "reference", "meta tensors hold no data")
             _by_device[key] = LoadedOp(op, found, "meta")
         elif (backend := registry.backend_for(device.type)) is None:
-            _by_device[key] = LoadedOp(op, _fall_back(op, _no_plugin(device.type)), device.type)
+            found = _without_kernel(op, device.type, _no_plugin(device.type))
+            _by_device[key] = LoadedOp(op, found, device.type)
         else:
             _by_device[key] = load_op(op, backend, device.index or 0)
     return _by_device[key]
@@ -196,14 +197,16 @@ def _find(op: Definition, backend: registry.Backend, device: Device) -> _Found:
             return _Found(_plugins_callable(op.name, backend), "plugin")
     if callable(own):
         return _Found(own, "callable")
+    device_type = backend.detection.device_type
     if backend.name == "generic":
-        raise _no_plugin(backend.detection.device_type)
+        return _without_kernel(op, device_type, _no_plugin(device_type))
     if own is None or op.native is None:
-        raise BuildError(
+        cause = BuildError(
             f"the {backend.name} backend has no kernel for it.",
             found=f"its sources are for {listing(list(op.sources))}" if op.sources else "",
             fix=f"give the op sources for {backend.name}, or upgrade the package that has it",
         )
+        return _without_kernel(op, device_type, cause)
     request = build.Request(backend, op.name, own, device)
     use_bundles = True
     while True:
@@ -256,6 +259,12 @@ def _no_plugin(device_type: str) -> OpdockError:
         fix="install opdock with the extra for this device (cpu, cuda or rocm), "
         "or see `opdock report` for why the installed plugin cannot be used",
     )
+
+
+def _without_kernel(op: Definition, device_type: str, cause: OpdockError) -> _Found:
+    if op.torch_serves and device_type != "cpu":
+        return _Found(op.reference, "reference", f"torch's own {op.name} serves on {device_type}")
+    return _fall_back(op, cause)
 
 
 def _fall_back(op: Definition, cause: OpdockError) -> _Found:

@@ -17,17 +17,20 @@ def _times(x: Bits, factor: int) -> Bits:
     return (x * (factor & 0xFFFF) + ((x * (factor >> 16) & 0xFFFF) << 16)) & _WORD
 
 
-def _mix(x: Bits) -> Bits:
+def mix(x: Bits) -> Bits:
     x = _times(x ^ (x >> 16), 0x85EBCA6B)
     x = _times(x ^ (x >> 13), 0xC2B2AE35)
     return x ^ (x >> 16)
 
 
+def keyed_noise(key: int | Tensor, elements: Tensor) -> Tensor:
+    return mix((_times(elements & _WORD, 0x9E3779B1) + key) & _WORD)
+
+
 def noise(like: Tensor, place: int, step: int) -> Tensor:
     """32 random bits for each element, counted in the order of memory."""
-    key = _mix((_mix((place + 1) & _WORD) + step) & _WORD)
-    elements = torch.arange(like.numel(), device=like.device) & _WORD
-    bits = _mix((_times(elements, 0x9E3779B1) + key) & _WORD)
+    key = mix((mix((place + 1) & _WORD) + step) & _WORD)
+    bits = keyed_noise(key, torch.arange(like.numel(), device=like.device))
     return bits.as_strided(like.shape, like.stride()) if is_dense(like) else bits.view(like.shape)
 
 

@@ -1,0 +1,67 @@
+// Products of small fp32 matrices that lie in the cache.
+#pragma once
+
+#include <opdock/rows.h>
+
+namespace opdock::attention {
+
+// A product's right factor and its result are strips of this many columns.
+constexpr int kStrip = 2 * kLanes;
+
+// Two sums for each row, with registers to spare for the factors.
+#if defined(OPDOCK_AVX512) || defined(__aarch64__)
+constexpr int kRowsAtOnce = 12;
+#else
+constexpr int kRowsAtOnce = 6;
+#endif
+
+OPDOCK_INLINE Floats get(const float* from) { return load(reinterpret_cast<const char*>(from), 0, DType::f32); }
+OPDOCK_INLINE void put(float* to, Floats x) { store(reinterpret_cast<char*>(to), 0, DType::f32, x); }
+
+// The left factor is read one element at a time, so it may be transposed.
+struct Left {
+  const float* data;
+  i64 row_apart, column_apart;
+};
+
+template <int kRows, bool kAdds>
+OPDOCK_INLINE void multiply_rows(float* result, Left left, const float* right, i64 depth) {
+  Floats sums[kRows][2];
+  OPDOCK_UNROLL for (int row = 0; row < kRows; ++row) {
+    sums[row][0] = kAdds ? get(result + row * kStrip) : Floats{};
+    sums[row][1] = kAdds ? get(result + row * kStrip + kLanes) : Floats{};
+  }
+  for (; depth > 0; --depth, left.data += left.column_apart, right += kStrip) {
+    const Floats low = get(right), high = get(right + kLanes);
+    OPDOCK_UNROLL for (int row = 0; row < kRows; ++row) {
+      const Floats factor = splat(left.data[row * left.row_apart]);
+      sums[row][0] = multiply_add(factor, low, sums[row][0]);
+      sums[row][1] = multiply_add(factor, high, sums[row][1]);
+    }
+  }
+  OPDOCK_UNROLL for (int row = 0; row < kRows; ++row) {
+    put(result + row * kStrip, sums[row][0]);
+    put(result + row * kStrip + kLanes, sums[row][1]);
+  }
+}
+
+template <bool kAdds>
+OPDOCK_INLINE void multiply_strip(float* result, Left left, const float* right, i64 rows, i64 depth) {
+  const auto advance = [&](int done) { rows -= done, result += done * kStrip, left.data += done * left.row_apart; };
+  // Fewer than four rows would wait for their own sums, so 8 rows are 4 + 4, and not 6 + 2.
+  for (; rows >= kRowsAtOnce && rows != 8; advance(kRowsAtOnce)) multiply_rows<kRowsAtOnce, kAdds>(result, left, right, depth);
+  for (; rows >= 4; advance(4)) multiply_rows<4, kAdds>(result, left, right, depth);
+  for (; rows > 0; advance(1)) multiply_rows<1, kAdds>(result, left, right, depth);
+}
+
+// result[rows][kStrip] = left[rows][depth] * right[depth][kStrip]
+__attribute__((noinline)) inline void multiply(float* result, Left left, const float* right, i64 rows, i64 depth) {
+  multiply_strip<false>(result, left, right, rows, depth);
+}
+
+// The same, added to the result.
+__attribute__((noinline)) inline void add_product(float* result, Left left, const float* right, i64 rows, i64 depth) {
+  multiply_strip<true>(result, left, right, rows, depth);
+}
+
+}  // namespace opdock::attention
