@@ -3,6 +3,15 @@
 import signal
 from collections.abc import Iterable
 
+# Windows has no signals: a process that crashes exits with one of these.
+_WINDOWS_FAULTS = {
+    0xC0000005: "an access violation",
+    0xC000001D: "an illegal instruction",
+    0xC00000FD: "a stack overflow",
+    0xC0000135: "a missing DLL",
+    0xC0000409: "an abort",
+}
+
 
 def printable(text: str) -> str:
     """Escape control characters and stray surrogates, keeping line breaks and tabs."""
@@ -19,6 +28,8 @@ def listing(names: Iterable[str]) -> str:
 
 def describe_exit(status: int) -> str:
     """Put a `subprocess` return code in words."""
+    if status >= 0xC0000000:
+        return f"was ended by {_WINDOWS_FAULTS.get(status, 'a fault')} (0x{status:X})"
     if status >= 0:
         return f"exited with status {status}"
     try:

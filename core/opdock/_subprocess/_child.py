@@ -22,9 +22,15 @@ class Process(Protocol):
 
     def poll(self) -> int | None: ...
 
+    if sys.platform == "win32":
+
+        def kill_all(self) -> None: ...
+
+        def count_running(self) -> int: ...
+
 
 class Child:
-    """Made by `fork`, `python` or `tool`. It owns the descriptors that it is given."""
+    """Made by `call`, `fork`, `python` or `tool`. It owns the descriptors that it is given."""
 
     def __init__(
         self,
@@ -97,7 +103,7 @@ class Child:
             if descriptors and os.getpid() == self._parent:
                 self._kill()
                 give_up = time.monotonic() + timeout
-                while self._process.poll() is None and time.monotonic() < give_up:
+                while self._is_running() and time.monotonic() < give_up:
                     time.sleep(0.0002)
         finally:
             for descriptor in descriptors:
@@ -109,10 +115,18 @@ class Child:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _is_running(self) -> bool:
+        if sys.platform == "win32" and self._process.count_running():
+            return True  # its children count, since their open files could not be removed
+        return self._process.poll() is None
+
     def _kill(self) -> None:
+        if sys.platform == "win32":
+            self._process.kill_all()
+            return
         if self._process.poll() is None:  # a new fork may not have its own group yet
             with _signals.suppress(OSError):
-                os.kill(self._process.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+                os.kill(self._process.pid, signal.SIGKILL)
         if hasattr(os, "killpg"):
             with _signals.suppress(OSError):
                 os.killpg(self._process.pid, signal.SIGKILL)
@@ -130,7 +144,7 @@ class Child:
         # Only an interpreter that has started reads; a write to any other could block for ever.
         if self._request and self._requests and self.started and self.status is None:
             request, self._request = self._request, None
-            with contextlib.suppress(BrokenPipeError):
+            with _signals.suppress(OSError):  # it has just ended; Windows gives EINVAL for that
                 _messages.send(self._requests, request)
         return self.answered or self.status is not None
 

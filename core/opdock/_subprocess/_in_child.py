@@ -95,7 +95,12 @@ def _prepare(channel: int, output: int | None) -> None:
     if nowhere > 2:
         os.close(nowhere)
     faulthandler.enable(2)
-    if os.name == "posix":
+    if sys.platform == "win32":
+        import msvcrt
+
+        # A crash or a missing DLL would otherwise wait for somebody to close its dialog.
+        msvcrt.SetErrorMode(msvcrt.SEM_FAILCRITICALERRORS | msvcrt.SEM_NOGPFAULTERRORBOX)
+    else:
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

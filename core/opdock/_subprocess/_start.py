@@ -33,9 +33,23 @@ serve(sys.argv[1])
 """
 
 
+def can_fork() -> bool:
+    """Apple's libraries abort in a fork, so there only a program with no interpreter forks."""
+    return hasattr(os, "fork") and (sys.platform != "darwin" or hasattr(sys, "frozen"))
+
+
+def call(function: Callable[..., Any], *arguments: Any, close_fds: bool = False) -> Child:
+    """Call a module's function on JSON data: in a fork, or where there is none, an interpreter."""
+    if can_fork():
+        return fork(function, *arguments, close_fds=close_fds)
+    child = python(function.__module__)
+    child.call(function, *arguments)
+    return child
+
+
 def fork(function: Callable[..., Any], *arguments: Any, close_fds: bool = False) -> Child:
     """Call `function` in a copy of this process. Two free descriptors are enough."""
-    if not hasattr(os, "fork"):
+    if not can_fork():
         raise OSError("this system cannot fork")
     # Python and some libraries warn that forking with threads can deadlock. We have a deadline.
     # Unlike `catch_warnings`, a filter for this one module is safe beside other threads.
@@ -112,17 +126,17 @@ def _spawn(
 ) -> Child:
     import subprocess  # slow to import, and the helper interpreter never needs it
 
+    options: dict[str, Any] = dict(zip(("stdin", "stdout", "stderr"), streams, strict=True))
+    options.update(cwd=cwd, env=variables)
+    if sys.platform == "win32":
+        from opdock._subprocess._job_object import JobProcess
+
+        # A hidden console of its own: it misses the program's Ctrl-C, and opens no window.
+        hidden = subprocess.CREATE_NO_WINDOW
+        return pipes.hand_over(JobProcess(command, creationflags=hidden, **options))
     lifeline = pipes.lifeline()
-    process = subprocess.Popen(
-        command,
-        stdin=streams[0],
-        stdout=streams[1],
-        stderr=streams[2],
-        cwd=cwd,
-        env=variables,
-        pass_fds=[] if lifeline is None else [lifeline],
-        start_new_session=True,
-    )
+    kept = [] if lifeline is None else [lifeline]
+    process = subprocess.Popen(command, pass_fds=kept, start_new_session=True, **options)
     _end_with_parent(lifeline, process.pid)  # sooner would need `preexec_fn`, which can deadlock
     return pipes.hand_over(process)
 

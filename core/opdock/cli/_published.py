@@ -17,7 +17,7 @@ def published_sources(fail: OnFailure, wanted: Collection[str] = ()) -> dict[str
             continue
         what, timeout = f"the op {entry.name} of {entry.provider}", _settings.probe_timeout()
         try:
-            child = _start(entry.name)
+            child = _subprocess.call(_describe, entry.name)
         except OSError as error:
             _signals.reraise_if_from_handler(error)
             cause = f"no child process can be started: {error}"
@@ -32,14 +32,6 @@ def published_sources(fail: OnFailure, wanted: Collection[str] = ()) -> dict[str
                 cause = said or f"loading it {child.failure(timeout)}"
                 fail(entry.name, OpdockError(f"{what} is broken.", found=cause))
     return found
-
-
-def _start(name: str) -> _subprocess.Child:
-    with _signals.suppress(OSError):
-        return _subprocess.fork(_describe, name)
-    child = _subprocess.python(__name__)
-    child.call(_describe, name)
-    return child
 
 
 def _describe(name: str) -> tuple[str, Any] | str:

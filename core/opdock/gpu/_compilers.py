@@ -26,7 +26,7 @@ class Compiler:
 
 
 #: Starts a compiler, and returns its version and the targets that it can build. It runs in a
-#: fork, and raises ChildFailed or OSError if the compiler does not work.
+#: child, and raises ChildFailed or OSError if the compiler does not work.
 Examine = Callable[[Compiler], tuple[Sequence[int], Sequence[str]]]
 
 

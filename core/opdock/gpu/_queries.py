@@ -13,21 +13,20 @@ _TOOL_SECONDS = 20
 
 
 class ChildFailed(OpdockError):
-    """A tool, or a function called in a fork, failed. The message says why."""
+    """A tool, or a function called in a child, failed. The message says why."""
 
 
 def in_child(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call a function in a fork, from a hook that runs in a probe. Its result must be JSON data."""
+    """Call a function in a child, from a hook that runs in a probe. Its result must be JSON data.
 
-    def attempt() -> dict[str, Any]:
-        try:
-            return {"value": function(*arguments)}
-        except Exception as error:
-            is_plain = isinstance(error, ChildFailed | OSError)
-            return {"error": str(error) if is_plain else describe_exception(error)}
-
+    Where there is no fork, the function and its arguments are pickled.
+    """
     seconds = _settings.probe_timeout() / 2  # so that the probe outlives one that hangs
-    with _start(_subprocess.fork, attempt) as child:
+    if _subprocess.can_fork():
+        child = _start(_subprocess.fork, _attempt, function, arguments)
+    else:
+        child = _start(_subprocess.call, _attempt_pickled, _pickled(function, arguments))
+    with child:
         child.wait(seconds)
     if failure := child.failure(seconds):
         raise ChildFailed(f"loading it {failure}")
@@ -36,8 +35,34 @@ def in_child(function: Callable[..., Any], *arguments: Any) -> Any:
     return child.result["value"]
 
 
+def _attempt(function: Callable[..., Any], arguments: Sequence[Any]) -> dict[str, Any]:
+    try:
+        return {"value": function(*arguments)}
+    except Exception as error:
+        is_plain = isinstance(error, ChildFailed | OSError)
+        return {"error": str(error) if is_plain else describe_exception(error)}
+
+
+def _pickled(function: Callable[..., Any], arguments: Sequence[Any]) -> str:
+    import pickle
+
+    try:
+        return pickle.dumps((function, arguments)).hex()
+    except (AttributeError, TypeError, pickle.PicklingError) as error:
+        raise ChildFailed(
+            f"this system has no fork, so {function!r} must be defined at the top of a module"
+        ) from error
+
+
+def _attempt_pickled(call: str) -> dict[str, Any]:
+    import pickle
+
+    os.environ[_subprocess.IN_PROBE] = "1"  # it imports the plugin again
+    return _attempt(*pickle.loads(bytes.fromhex(call)))
+
+
 def library_version(paths: Sequence[str], read: Callable[[str], str]) -> str | None:
-    """Apply `read`, in a fork, to the first of these libraries that answers."""
+    """Apply `read`, in a child, to the first of these libraries that answers."""
     for path in paths:
         try:
             return str(in_child(read, path))

@@ -5,7 +5,7 @@ interpreters where there is no fork. Last, and with a warning, this process itse
 """
 
 import contextlib
-import os
+import sys
 from collections.abc import Iterator, Sequence
 
 from opdock import _process, _settings, _signals, _subprocess
@@ -24,7 +24,7 @@ _HELPER_GRACE = 30.0
 def start_helper(is_wanted: bool = True) -> Iterator[Child | None]:
     """Start the helper early, to overlap with finding the plugins. None if it cannot start."""
     helper = None
-    if is_wanted and hasattr(os, "fork"):
+    if is_wanted and _subprocess.can_fork():
         with _signals.suppress(OSError):
             helper = _subprocess.python(_probe.__name__)
     with helper or contextlib.nullcontext():
@@ -47,10 +47,12 @@ def ask_isolated(questions: Sequence[Question], helper: Child | None = None) -> 
 
 
 def warn_unguarded(target: str) -> None:
+    fix = "raise the limits on processes and open files"
+    if hasattr(sys, "frozen") and not _subprocess.can_fork():
+        fix = "run it with an ordinary Python"
     warn_once(
         f"no child process can be started, so {target} runs unguarded, and a crash in it would "
-        "end this program; raise the limits on processes and open files, or name its backend in "
-        "OPDOCK_DISABLE"
+        f"end this program; {fix}, or name its backend in OPDOCK_DISABLE"
     )
 
 
@@ -79,5 +81,5 @@ def _may_be_caused_by_fork(answer: Answer) -> bool:
     """
     match answer.value:
         case {"detection": {"__type__": "Broken"}}:
-            return hasattr(os, "fork") and len(_process.thread_ids() or ()) > 1
+            return _subprocess.can_fork() and len(_process.thread_ids() or ()) > 1
     return False

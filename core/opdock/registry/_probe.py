@@ -78,7 +78,7 @@ def run_probes(
         while waiting or running:
             with _signals.suppress(OSError):
                 while waiting:
-                    child = _start(questions[waiting[0]])
+                    child = _subprocess.call(_probe, *questions[waiting[0]], close_fds=True)
                     everyone.callback(child.close, _REAP_SECONDS)
                     running[child] = waiting.popleft(), time.monotonic() + timeout
             if not running:
@@ -90,14 +90,6 @@ def run_probes(
                     yield index, _answer_from(child, timeout)
                 if waiting or not child.answered:
                     child.close(_REAP_SECONDS)
-
-
-def _start(question: Question) -> Child:
-    if hasattr(os, "fork"):
-        return _subprocess.fork(_probe, *question, close_fds=True)
-    child = _subprocess.python(__name__)
-    child.call(_probe, *question)
-    return child
 
 
 def _probe(*fields: Any) -> Answer:

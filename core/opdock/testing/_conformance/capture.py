@@ -4,7 +4,6 @@ import contextlib
 import functools
 import io
 import logging
-import os
 import sys
 import threading
 import warnings
@@ -80,7 +79,7 @@ def thread_ids() -> set[str]:
 
 def failure_in_fork(function: Callable[[], object], seconds: float) -> str:
     """Call it in a forked child, and say what went wrong there, if anything did."""
-    if not hasattr(os, "fork"):
+    if not _subprocess.can_fork():
         return ""
 
     def call() -> None:
