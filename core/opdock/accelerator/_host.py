@@ -1,7 +1,7 @@
 """The CPU behind the interface of `torch.cuda`. Its work is done when a call returns."""
 
 import contextlib
-import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ import torch
 
 from opdock import host
 from opdock.errors import OpdockError
-from opdock.host._limits import read_figures
+from opdock.host._limits import resident_memory
 
 Wait = Callable[[], None]
 
@@ -104,19 +104,23 @@ class HostRuntime:
         return host.available_memory(), host.total_memory()
 
     def memory_allocated(self, index: int) -> int:
-        return _resident("VmRSS")
+        return _resident(peak=False)
 
     memory_reserved = memory_allocated
 
     def max_memory_allocated(self, index: int) -> int:
-        return _resident("VmHWM")
+        return _resident(peak=True)
 
     def reset_peak_memory_stats(self, index: int) -> None:
         try:
             with open("/proc/self/clear_refs", "w", encoding="ascii") as file:
                 file.write("5")
         except OSError as error:
-            raise OpdockError("this system cannot reset the peak.", found=str(error)) from error
+            raise OpdockError(
+                "this system cannot reset the peak.",
+                found=str(error) if sys.platform == "linux" else "only Linux can, for the CPU",
+                fix="measure in a new process, or compare the peak before and after",
+            ) from error
 
     def empty_cache(self) -> None:
         pass
@@ -128,7 +132,7 @@ class HostRuntime:
         torch.set_rng_state(state)
 
 
-def _resident(figure: str) -> int:
-    if not os.path.exists("/proc/self/status"):
+def _resident(peak: bool) -> int:
+    if (size := resident_memory(peak)) is None:
         raise OpdockError("this system has no /proc, so the CPU has no figures for memory in use.")
-    return read_figures("/proc/self/status")[figure]
+    return size

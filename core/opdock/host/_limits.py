@@ -1,8 +1,13 @@
-"""Cores and memory: the least of the hardware, the affinity mask and every enclosing cgroup."""
+"""Cores and memory: the least of the hardware, the affinity mask and every enclosing cgroup.
+
+Linux has them all in files. Other systems are asked through psutil.
+"""
 
 import math
 import os
+import sys
 from collections.abc import Iterator
+from typing import Any
 
 from opdock import _signals
 
@@ -48,10 +53,24 @@ def _cgroup_folders(controller: str) -> Iterator[str]:
             yield os.path.join(mount, *parts[:depth])
 
 
+def _psutil() -> Any:
+    import psutil
+
+    return psutil
+
+
+def _allowed_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    cores = os.cpu_count() or 1
+    if sys.platform == "win32" and cores <= 64:  # a mask describes only one group of 64
+        return len(_psutil().Process().cpu_affinity()) or cores
+    return cores
+
+
 def usable_cores() -> int:
     """How many cores this process can keep busy."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limits = [cores or 1]
+    limits = [_allowed_cores()]
     for folder in _cgroup_folders("cpu"):
         match _numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"):
             case [quota, period] if quota and period:
@@ -66,6 +85,8 @@ def _memory_limits() -> Iterator[tuple[str, int]]:
 
 
 def _physical_memory() -> int:
+    if sys.platform != "linux":
+        return int(_psutil().virtual_memory().total)
     try:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     except (AttributeError, OSError, ValueError):
@@ -79,6 +100,8 @@ def total_memory() -> int:
 
 def available_memory() -> int:
     """The bytes that this process could still take without swapping."""
+    if sys.platform != "linux":
+        return int(_psutil().virtual_memory().available)
     room = [read_figures(PROC, "meminfo").get("MemAvailable", _physical_memory())]
     for folder, limit in _memory_limits():
         used = sum(_numbers(folder, "memory.current", "memory.usage_in_bytes"))
@@ -86,3 +109,18 @@ def available_memory() -> int:
         reclaimable = stat.get("total_inactive_file", stat.get("inactive_file", 0))
         room.append(max(0, limit - max(0, used - reclaimable)))
     return min(room)
+
+
+def resident_memory(peak: bool = False) -> int | None:
+    """The bytes that this process has in memory, or has had at most. None if /proc is missing."""
+    if sys.platform == "linux":
+        return read_figures(PROC, "self/status").get("VmHWM" if peak else "VmRSS")
+    figures = _psutil().Process().memory_info()
+    if not peak:
+        return int(figures.rss)
+    if sys.platform == "win32":
+        return int(figures.peak_wset)
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
