@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import shutil
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -71,7 +72,7 @@ def stale(found: list[CacheEntry], unused_for: float, keep_bytes: int | None) ->
 
 
 def remove(entry: CacheEntry) -> bool:
-    """Return False if a build is using it. Raises OSError if the cache cannot be written."""
+    """Return False if it is in use. Raises OSError if the cache cannot be written."""
     lock = entry.folder / f"{entry.key}.lock"
     with contextlib.suppress(FileNotFoundError), try_lock(lock) as is_ours:
         work = [each for each in entry.leftovers if each.suffix == ".build" and each.exists()]
@@ -82,9 +83,22 @@ def remove(entry: CacheEntry) -> bool:
         for path in (*entry.artifacts, *entry.leftovers, lock):
             if path in work:
                 shutil.rmtree(path)
-            else:
-                path.unlink(missing_ok=True)
+            elif not _unlink(path) and path != lock:
+                return False
+    if sys.platform == "win32":  # where it could not go while it was held
+        _unlink(lock)
     for folder in (entry.folder / entry.key, entry.folder, entry.folder.parent):
         with _signals.suppress(OSError):
             folder.rmdir()  # only if it is empty
+    return True
+
+
+def _unlink(path: Path) -> bool:
+    """False if Windows keeps the file because a process has it open, or has loaded it."""
+    try:
+        path.unlink(missing_ok=True)
+    except PermissionError:
+        if sys.platform == "win32":
+            return False
+        raise
     return True
