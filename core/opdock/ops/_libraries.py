@@ -5,6 +5,7 @@ import functools
 import math
 import os
 import struct
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from torch import get_num_threads
 
 from opdock import _process
+from opdock._log import warn_once
 from opdock.errors import BuildError
 from opdock.gpu._driver import Module, Shape
 from opdock.hookspecs import Device
@@ -98,11 +100,28 @@ def torch_threads() -> bytes:
 
 @functools.cache
 def _threads(count: int, pid: int) -> bytes:
-    """The entry point is among torch's dependencies. GNU's, LLVM's and Intel's runtimes have it."""
-    function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    function = _gomp_parallel()
     entry = (function and ctypes.cast(function, ctypes.c_void_p).value) or 0
     # OpenMP's threads do not survive a fork, and waiting for them would never end.
     return struct.pack("Pq", entry, count if entry and not _process.is_forked() else 1)
+
+
+@functools.cache  # which also keeps the callback alive
+def _gomp_parallel() -> Any:
+    """The entry point of torch's OpenMP runtime. GNU's, LLVM's and Intel's have it, on Unix."""
+    if sys.platform != "win32":
+        return getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    try:
+        fork = ctypes.CDLL("libiomp5md.dll")._vcomp_fork  # torch has loaded it, so a name will do
+    except (AttributeError, OSError):
+        warn_once("CPU kernels run on one thread, since this torch does not use Intel's OpenMP")
+        return None
+    # MSVC's entry point takes (in parallel, argument count, function, arguments...), and uses
+    # torch's number of threads. So the callback reads only the first two of GOMP's arguments.
+    fork.argtypes = ctypes.c_int, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p
+    fork.restype = None
+    # No Python function: a Ctrl-C raised inside it would be swallowed, and the kernel skipped.
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(functools.partial(fork, 1, 1))
 
 
 if hasattr(os, "register_at_fork"):
