@@ -15,7 +15,7 @@ _OWN_DESCRIPTORS = "/proc/self/fd"
 
 class AtomicFile(File):
     def __init__(self, path: str) -> None:
-        if path.endswith(os.sep):
+        if path.endswith((os.sep, "/")):
             raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
         self._target = os.path.realpath(path)  # replace what a link points to, not the link
         self._folder = os.path.dirname(self._target)
@@ -33,6 +33,12 @@ class AtomicFile(File):
         self.path = self._name if self._is_named else f"{_OWN_DESCRIPTORS}/{descriptor}"
 
     def publish(self) -> None:
+        if sys.platform == "win32":
+            _flush(self.descriptor)
+            super().close()  # an open file cannot be renamed
+            _replace_on_windows(self._name, self._target)
+            self._is_named = False
+            return
         if self._old is not None:
             self._copy_owner_and_mode(self._old)
         _flush(self.descriptor)
@@ -71,6 +77,28 @@ def _open_nameless(folder: str, mode: int) -> int | None:
         with contextlib.suppress(OSError):
             return open_descriptor(folder, os.O_WRONLY | os.O_TMPFILE, mode)
     return None
+
+
+if sys.platform == "win32":
+
+    def _replace_on_windows(source: str, target: str) -> None:
+        """Not `os.replace`: a folder cannot be flushed here, so the rename must write through."""
+        import ctypes
+        import time
+
+        move = ctypes.WinDLL("kernel32", use_last_error=True).MoveFileExW
+        replace_existing, write_through = 0x1, 0x8
+        give_up = time.monotonic() + 1  # a virus scanner opens each new file for a moment
+        while not move(source, target, replace_existing | write_through):
+            error = ctypes.WinError(ctypes.get_last_error())
+            if not isinstance(error, PermissionError):
+                raise error
+            if time.monotonic() > give_up:
+                raise TransferFailure(
+                    "Windows does not replace a file that is open or read-only",
+                    "close it in every program, and check its permissions; it is unchanged",
+                )
+            time.sleep(0.05)
 
 
 def _flush(descriptor: int) -> None:

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from opdock.errors import OpdockError
 from opdock.io._buffers import ALIGNMENT
 from opdock.io._checks import (
     FilePath,
@@ -109,11 +108,6 @@ class Engine:
             concurrent.futures.wait(self._unreported.copy())
 
     def _submit(self, operation: Operation[T]) -> Future[T]:
-        if not hasattr(os, "preadv"):
-            raise OpdockError(
-                "opdock.io needs os.preadv, which this system lacks.",
-                fix="use Linux (WSL on Windows), or torch.save and torch.load",
-            )
         future: TransferFuture[T] = TransferFuture(self._forget)
         transfer = Transfer(operation, future, self._pool, self._block_size, self._direct)
         self._remember(future)

@@ -9,6 +9,7 @@ import ctypes
 import errno
 import os
 import stat
+import threading
 
 from opdock.io._buffers import ALIGNMENT, thread_buffer, view_of
 from opdock.io._errors import TransferFailure
@@ -16,6 +17,7 @@ from opdock.io._fork import close_descriptor, no_fork, open_descriptor
 
 # EINVAL: the file system refuses after all. EFAULT: a driver's memory, which cannot be locked.
 _DIRECT_REFUSED = (errno.EINVAL, errno.EOPNOTSUPP, errno.EFAULT)
+_NONBLOCK = getattr(os, "O_NONBLOCK", 0)
 
 
 class File:
@@ -24,11 +26,17 @@ class File:
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
         self._direct_descriptor = -1
-        self._is_direct = False
+        self._is_direct = self._is_closed = False
+        self._position_lock = threading.Lock()
 
     @classmethod
     def open(cls, path: str, flags: int) -> "File":
-        return cls(open_descriptor(path, flags | os.O_NONBLOCK))  # or a pipe would hang here
+        try:
+            return cls(open_descriptor(path, flags | _NONBLOCK))  # or a pipe would hang here
+        except PermissionError:
+            with contextlib.suppress(FileNotFoundError):
+                require_regular(os.stat(path))  # Windows denies access to any folder
+            raise
 
     def size(self) -> int:
         status = os.fstat(self.descriptor)
@@ -49,7 +57,9 @@ class File:
             if self._direct_descriptor >= 0:
                 close_descriptor(self._direct_descriptor)
         finally:
-            close_descriptor(self.descriptor)
+            if not self._is_closed:
+                self._is_closed = True
+                close_descriptor(self.descriptor)
 
     def read(self, address: int, size: int, position: int) -> None:
         if self._is_direct:
@@ -57,7 +67,7 @@ class File:
                 return self._read_direct(address, size, position)
             except OSError as error:
                 self._give_up_direct(error)
-        return _read(self.descriptor, address, size, position, needed=size)
+        return self._read(self.descriptor, address, size, position, needed=size)
 
     def write(self, address: int, size: int, position: int) -> None:
         if self._is_direct:
@@ -65,7 +75,7 @@ class File:
                 return self._write_direct(address, size, position)
             except OSError as error:
                 self._give_up_direct(error)
-        return _write(self.descriptor, address, size, position)
+        return self._write(self.descriptor, address, size, position)
 
     def _give_up_direct(self, error: OSError) -> None:
         if error.errno not in _DIRECT_REFUSED:
@@ -78,7 +88,7 @@ class File:
             self._read_through_buffer(address, size, position)
             return
         with no_fork():
-            _read(self._direct_descriptor, address + head, body, position + head, needed=body)
+            self._read(self._direct_descriptor, address + head, body, position + head, needed=body)
         # Not through the cache, whose read-ahead would race with direct writes nearby.
         for start, count in ((0, head), (head + body, tail)):
             if count:
@@ -90,7 +100,7 @@ class File:
         pages = needed + -needed % ALIGNMENT
         buffer = thread_buffer(pages).data_ptr()
         with no_fork():
-            _read(self._direct_descriptor, buffer, pages, position - lead, needed=needed)
+            self._read(self._direct_descriptor, buffer, pages, position - lead, needed=needed)
         ctypes.memmove(address, buffer + lead, size)
 
     def _write_direct(self, address: int, size: int, position: int) -> None:
@@ -99,10 +109,45 @@ class File:
         if body and source % ALIGNMENT:
             source = thread_buffer(body).data_ptr()
             ctypes.memmove(source, address + head, body)
-        _write(self._direct_descriptor, source, body, position + head)
+        self._write(self._direct_descriptor, source, body, position + head)
         # The cache merges part of a page with its neighbours, which others may be writing.
         for start, count in ((0, head), (head + body, tail)):
-            _write(self.descriptor, address + start, count, position + start)
+            self._write(self.descriptor, address + start, count, position + start)
+
+    def _read(self, descriptor: int, address: int, size: int, position: int, needed: int) -> None:
+        done = 0
+        while done < needed:
+            count = self._read_at(descriptor, view_of(address + done, size - done), position + done)
+            if count == 0:
+                raise TransferFailure(
+                    "the file became shorter while it was being read",
+                    "let its writer finish first, or have it use write_atomic",
+                )
+            done += count
+
+    def _write(self, descriptor: int, address: int, size: int, position: int) -> None:
+        done = 0
+        while done < size:
+            data = view_of(address + done, size - done)
+            count = self._write_at(descriptor, data, position + done)
+            if count == 0:
+                raise OSError(errno.EIO, os.strerror(errno.EIO))
+            done += count
+
+    def _read_at(self, descriptor: int, buffer: memoryview, position: int) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(descriptor, [buffer], position)
+        # Windows runs the calls on one open file in turn anyway, so the lock costs nothing.
+        with self._position_lock, open(descriptor, "rb", 0, closefd=False) as file:
+            file.seek(position)
+            return file.readinto(buffer) or 0
+
+    def _write_at(self, descriptor: int, data: memoryview, position: int) -> int:
+        if hasattr(os, "pwrite"):
+            return os.pwrite(descriptor, data, position)
+        with self._position_lock:
+            os.lseek(descriptor, position, os.SEEK_SET)
+            return os.write(descriptor, data)
 
 
 def require_regular(status: os.stat_result) -> None:
@@ -116,24 +161,3 @@ def _split(size: int, position: int) -> tuple[int, int, int]:
     head = min(size, -position % ALIGNMENT)
     tail = (size - head) % ALIGNMENT
     return head, size - head - tail, tail
-
-
-def _read(descriptor: int, address: int, size: int, position: int, needed: int) -> None:
-    done = 0
-    while done < needed:
-        count = os.preadv(descriptor, [view_of(address + done, size - done)], position + done)
-        if count == 0:
-            raise TransferFailure(
-                "the file became shorter while it was being read",
-                "let its writer finish first, or have it use write_atomic",
-            )
-        done += count
-
-
-def _write(descriptor: int, address: int, size: int, position: int) -> None:
-    done = 0
-    while done < size:
-        count = os.pwrite(descriptor, view_of(address + done, size - done), position + done)
-        if count == 0:
-            raise OSError(errno.EIO, os.strerror(errno.EIO))
-        done += count

@@ -9,7 +9,7 @@ _descriptors: set[int] = set()
 
 
 def open_descriptor(path: str, flags: int, mode: int = 0o666) -> int:
-    descriptor = os.open(path, flags, mode)
+    descriptor = os.open(path, flags | getattr(os, "O_BINARY", 0), mode)
     _descriptors.add(descriptor)
     return descriptor
 
