@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
+from pathlib import PurePath
 from typing import Literal
 
 from opdock._text import listing
@@ -95,8 +95,8 @@ def _check_positive(name: str, number: object) -> None:
 
 
 def _check_pattern(pattern: str) -> None:
-    path = PurePosixPath(pattern)
-    if path.is_absolute() or ".." in path.parts:
+    path = PurePath(pattern)
+    if path.anchor or ".." in path.parts:
         raise ValueError(
             f"cannot fetch {pattern!r}, which leaves the working folder; have the command copy "
             "the file into that folder, and name it by a relative path"

@@ -27,7 +27,8 @@ def opdock_files() -> OpdockFiles:
     while wanted:
         requirement, _, marker = wanted.pop(0).partition(";")
         name = re.sub(r"[-_.]+", "-", re.split(r"[^\w.-]", requirement)[0]).lower()
-        if name in seen or "extra" in marker:
+        # Other machines run Linux, and this one has what it needs.
+        if name in seen or "extra" in marker or re.search(r"sys_platform *!= *.linux", marker):
             continue
         seen.add(name)
         try:

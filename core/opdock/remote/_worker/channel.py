@@ -15,8 +15,9 @@ class Channel:
         self.stopped = False  # no Event: a signal handler must take no lock
         self._lock = threading.Lock()
         # A handler also gives our children the default action where we inherited "ignore".
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            signal.signal(number, self._stop)
+        for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK"):
+            if hasattr(signal, name):
+                signal.signal(getattr(signal, name), self._stop)
         threading.Thread(target=self._watch_input, daemon=True).start()
 
     def send(self, kind: str, **fields: object) -> None:

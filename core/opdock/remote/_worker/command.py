@@ -2,8 +2,8 @@
 
 import contextlib
 import os
-import shutil
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -35,14 +35,14 @@ class Shell(NamedTuple):
         if self.channel.stopped:
             return CommandResult(INTERRUPTED)
         stdout, stderr = _terminal() if self.terminal else os.pipe(), os.pipe()
-        process = subprocess.Popen(
-            [*wrapper, shutil.which("bash") or "/bin/sh", "-c", line],
+        processes = ProcessTree(
+            wrapper,
+            line,
             cwd=self.folder,
             env=env,
             stdin=subprocess.DEVNULL,
             stdout=stdout[1],
             stderr=stderr[1],
-            start_new_session=True,
         )
         forwarders = []
         for kind, (ours, theirs) in (("stdout", stdout), ("stderr", stderr)):
@@ -51,10 +51,9 @@ class Shell(NamedTuple):
                 threading.Thread(target=self._forward, args=(kind, ours), daemon=True)
             )
             forwarders[-1].start()
-        processes = ProcessTree(process)
         try:
             outcome = self._wait(processes)
-            cut_short = process.returncode is None
+            cut_short = processes.leader.returncode is None
             if cut_short:
                 processes.interrupt()
             ended = processes.wait(grace if cut_short else 2)
@@ -84,7 +83,9 @@ class Shell(NamedTuple):
 
 def _terminal() -> tuple[int, int]:
     """C's stdio holds output back unless it writes to a terminal."""
-    import tty  # absent on Windows, which may still send jobs
+    if sys.platform == "win32":
+        return os.pipe()
+    import tty
 
     try:
         ours, theirs = os.openpty()

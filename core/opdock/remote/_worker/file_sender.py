@@ -23,7 +23,7 @@ class FileSender:
     def send(self, pattern: str) -> bool:
         """Return whether anything matched."""
         literal = os.path.lexists(self._folder / pattern)  # "out[0].txt" may be a file's real name
-        parts = (glob.escape(pattern) if literal else pattern).split("/")
+        parts = (glob.escape(pattern) if literal else pattern).replace(os.sep, "/").split("/")
         paths = list(self._match(self._folder, parts))
         for path in paths:
             self._send(path)
@@ -84,7 +84,7 @@ class FileSender:
             self._channel.note(f"left {self._name(path)} behind: {reason}")
 
     def _name(self, path: Path) -> str:
-        return os.path.relpath(path, self._folder)
+        return os.path.relpath(path, self._folder).replace(os.sep, "/")
 
     def _is_inside(self, path: Path) -> bool:
         return Path(os.path.realpath(path)).is_relative_to(self._folder)

@@ -32,13 +32,14 @@ def provide(libraries: Sequence[str], env: dict[str, str], private: Path) -> Non
     # `python` must be the interpreter whose packages are checked here. Where it already is, the
     # order stays, or /usr/bin would come to hide a toolkit's compilers.
     own = Path(sys.executable).parent
-    if any(_is_hidden(own / name, env["PATH"]) for name in ("python", "python3")):
+    names = ("python.exe",) if sys.platform == "win32" else ("python", "python3")
+    if any(_is_hidden(own / name, env["PATH"]) for name in names):
         add_path(env, "PATH", own, first=True)
     for name in libraries:
         if name == "opdock":
             _provide_opdock(env, private)
         elif name in _SHARED:
-            _provide_shared(name, env)
+            (_provide_dll if sys.platform == "win32" else _provide_shared)(name, env)
         elif importlib.util.find_spec(name) is None:
             raise JobRefused(
                 f"the job needs {name}, which {platform.node()} lacks.",
@@ -54,10 +55,32 @@ def _is_hidden(program: Path, search_path: str) -> bool:
 def _provide_opdock(env: dict[str, str], private: Path) -> None:
     command = private / "bin" / "opdock"
     command.parent.mkdir()
-    command.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m opdock "$@"\n')
-    command.chmod(0o755)
+    if sys.platform == "win32":
+        env["_OPDOCK_PYTHON"] = sys.executable  # cmd reads its scripts in a legacy code page
+        command.with_suffix(".cmd").write_text('@"%_OPDOCK_PYTHON%" -m opdock %*\n')
+    else:
+        command.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m opdock "$@"\n')
+        command.chmod(0o755)
     add_path(env, "PATH", command.parent, first=True)
     add_path(env, "PYTHONPATH", private / "site", first=True)
+
+
+def _provide_dll(name: str, env: dict[str, str]) -> None:
+    named = [Path(each) for each in env["PATH"].split(os.pathsep) if each]
+    wheels = [
+        folder
+        for site in sys.path
+        for pattern in ("torch/lib", "nvidia/*/bin", "nvidia/*/bin/x86_64")
+        for folder in Path(site).glob(pattern)
+    ]
+    folder = next((each for each in (*named, *wheels) if any(each.glob(f"{name}64_*.dll"))), None)
+    if folder is None:
+        raise JobRefused(
+            f"the job needs {name}, which {platform.node()} lacks.",
+            found=f"no {name}64_*.dll on PATH or in the wheels of {sys.executable}",
+            fix="install it there, or put its folder on PATH",
+        )
+    add_path(env, "PATH", folder)
 
 
 def _provide_shared(name: str, env: dict[str, str]) -> None:

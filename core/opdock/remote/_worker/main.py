@@ -51,6 +51,12 @@ def _unpack(private: Path) -> JobSpec:
 
 
 def _work(channel: Channel, spec: JobSpec, private: Path) -> dict[str, object]:
+    if sys.platform == "win32" and "\n" in (spec.compile or "").strip() + spec.run.strip():
+        raise JobRefused(
+            "a command of several lines cannot run on Windows.",
+            found="cmd.exe would run only the first",
+            fix="join them with &&, or put them in a .cmd file",
+        )
     folder, reports = private / "work", private / "reports"
     env = {"PATH": os.defpath, **os.environ, "PYTHONUNBUFFERED": "1", **spec.env}
     libraries.provide(spec.libraries, env, private)

@@ -1,13 +1,19 @@
-"""Finds and ends all that a command started, even what left its process group."""
+"""Starts a command, and ends all that it started, even what left its process group."""
 
 import contextlib
 import ctypes
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
+
+if sys.platform == "win32":
+    from .job_object import JobProcess
 
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -19,24 +25,35 @@ def adopt_orphans() -> None:
 
 
 class ProcessTree:
-    """A command that leads its own session, and its descendants."""
+    """A shell line in a session of its own, or on Windows a job object, and its descendants."""
 
-    def __init__(self, leader: subprocess.Popen[bytes]) -> None:
-        self._leader = leader
+    def __init__(self, wrapper: Sequence[str], line: str, **options: Any) -> None:
+        if sys.platform == "win32":
+            # With /s, cmd takes all between the outer quotes as it stands.
+            shell = [*wrapper, os.environ.get("COMSPEC", "cmd.exe"), "/d", "/s", "/c"]
+            command = f'{subprocess.list2cmdline(shell)} "{line}"'
+            group = subprocess.CREATE_NEW_PROCESS_GROUP
+            self.leader = JobProcess(command, creationflags=group, **options)
+        else:
+            words = [*wrapper, shutil.which("bash") or "/bin/sh", "-c", line]
+            self.leader = subprocess.Popen(words, start_new_session=True, **options)
 
     def poll(self) -> int | None:
         """Give the leader's status. Reap adopted orphans too, or they would seem alive."""
         if sys.platform == "linux":
             with contextlib.suppress(ChildProcessError):
                 peek = os.WEXITED | os.WNOHANG | os.WNOWAIT
-                while (end := os.waitid(os.P_ALL, 0, peek)) and end.si_pid != self._leader.pid:
+                while (end := os.waitid(os.P_ALL, 0, peek)) and end.si_pid != self.leader.pid:
                     os.waitpid(end.si_pid, 0)
-        return self._leader.poll()
+        return self.leader.poll()
 
     def interrupt(self) -> None:
         """Send SIGINT, on which profilers write their reports and launchers stop their ranks."""
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._leader.pid, signal.SIGINT)
+        with contextlib.suppress(OSError):
+            if sys.platform == "win32":  # where Ctrl-C cannot be sent to one group
+                self.leader.send_signal(signal.CTRL_BREAK_EVENT)
+            else:
+                os.killpg(self.leader.pid, signal.SIGINT)
 
     def wait(self, seconds: float) -> bool:
         """Say whether all have ended within that time."""
@@ -52,18 +69,23 @@ class ProcessTree:
         while (living := self._living()) and time.monotonic() < deadline:
             for pid in living:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.kill(pid, signal.SIGKILL)
+                    if sys.platform == "win32":
+                        self.leader.kill_all()
+                    else:
+                        os.kill(pid, signal.SIGKILL)
             time.sleep(0.02)
 
     def _living(self) -> list[int]:
         self.poll()
         if sys.platform == "linux":
             return _descendants()
+        if sys.platform == "win32":
+            return [self.leader.pid] if self.leader.count_running() else []
         try:
-            os.killpg(self._leader.pid, 0)
+            os.killpg(self.leader.pid, 0)
         except (ProcessLookupError, PermissionError):
             return []
-        return [-self._leader.pid]
+        return [-self.leader.pid]
 
 
 def _descendants() -> list[int]:

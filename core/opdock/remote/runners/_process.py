@@ -10,8 +10,14 @@ class Process:
     def __init__(self, program: str, env: Mapping[str, str]) -> None:
         # The program must outlive us to end the job's processes, so it gets a session of its own,
         # and a shell for a parent: Ray kills the children of a worker that exits.
+        command, flags = [sys.executable, program], 0
+        if sys.platform == "win32":
+            flags = subprocess.CREATE_NO_WINDOW  # a console of its own, which our Ctrl-C misses
+        else:
+            command = ["/bin/sh", "-c", '"$@"; exit', "opdock", *command]
         self._child = subprocess.Popen(
-            ["/bin/sh", "-c", '"$@"; exit', "opdock", sys.executable, program],
+            command,
+            creationflags=flags,
             env=env,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

@@ -12,7 +12,7 @@ from opdock.remote.runners._gpus import describe_request, is_kind
 from opdock.remote.runners._process import Process
 
 # These describe the machine, as another machine's own would.
-_KEPT = (
+_KEPT: tuple[str, ...] = (
     "PATH",
     "HOME",
     "USER",
@@ -24,14 +24,16 @@ _KEPT = (
     "CUDA_HOME",
     "ROCM_PATH",
 )
+if os.name == "nt":  # without some of these, Python cannot even start
+    _KEPT += ("SYSTEMROOT", "SYSTEMDRIVE", "WINDIR", "COMSPEC", "PATHEXT", "TEMP", "TMP")
+    _KEPT += ("USERNAME", "USERPROFILE", "APPDATA", "LOCALAPPDATA", "PROGRAMDATA", "PROGRAMFILES")
+    _KEPT += ("PROGRAMFILES(X86)", "PROCESSOR_ARCHITECTURE", "NUMBER_OF_PROCESSORS", "CUDA_PATH")
 # A driver reports less than a card is sold with: a 24 GB L4 shows 23.6.
 _BYTES_IN_A_SOLD_GB = 0.95e9
 
 
 class LocalRunner(Runner):
     def plan(self, job: Job) -> Mapping[str, str]:
-        if os.name != "posix":
-            raise OpdockError("the local runner needs a POSIX system.", fix="run it under WSL")
         chosen = "".join(f" ({name}={value})" for name, value in _choose_gpus(job).items())
         return {
             "machine": "this one, in a temporary copy of the folder",

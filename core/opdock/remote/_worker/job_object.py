@@ -1,0 +1,1 @@
+../../_subprocess/_job_object.py
