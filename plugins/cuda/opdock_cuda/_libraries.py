@@ -63,8 +63,9 @@ def _locate(name: str) -> Library | Unavailable:
             return replace(library, warnings=_search.ignored_variable_warnings(how, reason))
     where = f"{named[0][1]}={named[0][0]}" if named else "wheels, CUDA_HOME, conda or the system"
     torch = host.torch_build()
+    missing = f"there is no {known.header} with {_search.file_name(name)} in {where}"
     return Unavailable(
-        reason="\n".join([f"there is no {known.header} with lib{name}.so in {where}", *misses]),
+        reason="\n".join([missing, *misses]),
         fix=f"set {(*known.variables, 'CUDA_HOME')[0]} to the folder above its include and lib"
         + ("" if torch and torch.cuda else ", or install a CUDA build of torch, which brings it"),
     )

@@ -6,12 +6,17 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from opdock import gpu, host
 
 HOME_VARIABLES = ("CUDA_HOME", "CUDA_PATH")
-SYSTEM_ROOTS = ("/usr/local/cuda", "/usr/local/cuda-*", "/opt/cuda", "/usr")
+SYSTEM_ROOTS: Sequence[str] = ("/usr/local/cuda", "/usr/local/cuda-*", "/opt/cuda", "/usr")
+if sys.platform == "win32":
+    _PROGRAMS = glob.escape(os.environ.get("PROGRAMFILES", "C:\\Program Files"))
+    SYSTEM_ROOTS = (os.path.join(_PROGRAMS, "NVIDIA GPU Computing Toolkit", "CUDA", "v*"),)
 _LIBRARY_FOLDERS = ("lib64", "lib", "targets/*/lib", "lib/*-linux-gnu")
+_DLL_FOLDERS = ("bin", "bin/x64", "bin/x86_64", "lib", "Library/bin", "Library/bin/x64")
 _HEADER_FOLDERS = ("include", "targets/*/include", "include/*-linux-gnu")
 
 
@@ -30,9 +35,17 @@ def compilers() -> list[gpu.Compiler]:
         # It may be a wrapper script, and then its parent is no toolkit.
         path, version = os.path.abspath(path), _wrapped_version(path)
         others.append(gpu.Compiler(name="nvcc", path=path, found="on PATH", version=version))
+    if sys.platform == "win32":
+        named, others = ([*map(_reject_nvcc, each)] for each in (named, others))
     others.sort(key=lambda each: each.name != "nvrtc")
     built_for = torch.cuda if torch else None
     return gpu.vet_compilers(named, others, built_for=built_for, variable="CUDA_HOME")
+
+
+def _reject_nvcc(compiler: gpu.Compiler) -> gpu.Compiler:
+    if compiler.name != "nvcc" or compiler.rejected:
+        return compiler
+    return replace(compiler, rejected="on Windows, opdock builds kernels only with NVRTC")
 
 
 def _named(variable: str) -> list[gpu.Compiler]:
@@ -76,8 +89,15 @@ def headers_in(root: str, name: str) -> list[str]:
     return gpu.find_files(root, *(f"{folder}/{name}" for folder in _HEADER_FOLDERS))
 
 
+def file_name(library: str) -> str:
+    return f"{library}64_*.dll" if sys.platform == "win32" else f"lib{library}.so"
+
+
 def libraries_in(root: str, name: str) -> list[str]:
     """Wheels hold no libNAME.so, only libNAME.so.MAJOR."""
+    if sys.platform == "win32":
+        dlls = gpu.find_files(root, *(f"{folder}/{name}64_[0-9]*.dll" for folder in _DLL_FOLDERS))
+        return [os.path.normpath(path) for path in dlls if not path.endswith(".alt.dll")]
     names = (f"lib{name}.so", f"lib{name}.so.[0-9]*")
     return gpu.find_files(
         root, *(f"{folder}/{each}" for folder in _LIBRARY_FOLDERS for each in names)
@@ -103,27 +123,31 @@ def _roots(
 
 
 def _compilers_in(root: str, how: str) -> Iterator[gpu.Compiler]:
-    for path in gpu.find_files(
-        root, *(f"{folder}/libnvrtc.so.[0-9]*" for folder in _LIBRARY_FOLDERS)
-    ):
-        major = int(re.findall(r"\.so\.(\d+)", path)[-1])
+    for path in libraries_in(root, "nvrtc"):
+        if not (major := _version_in_name(path)[:1]):
+            continue  # a link, for the linker
         if builtins := builtins_of(path):
-            minor = int(re.findall(r"\.so\.\d+\.(\d+)", builtins)[-1])
-            yield gpu.Compiler(name="nvrtc", path=path, found=how, version=(major, minor))
+            version = _version_in_name(builtins)
+            yield gpu.Compiler(name="nvrtc", path=path, found=how, version=version)
         else:
-            flaw = "libnvrtc-builtins is not beside it"
-            yield gpu.Compiler(name="nvrtc", path=path, found=how, version=(major,), rejected=flaw)
-    nvcc = os.path.join(root, "bin/nvcc")
+            flaw = f"{'' if path.endswith('.dll') else 'lib'}nvrtc-builtins is not beside it"
+            yield gpu.Compiler(name="nvrtc", path=path, found=how, version=major, rejected=flaw)
+    nvcc = os.path.join(root, "bin", "nvcc.exe" if sys.platform == "win32" else "nvcc")
     if os.access(nvcc, os.X_OK):
         version = toolkit_version(root) or _wrapped_version(nvcc)
         yield gpu.Compiler(name="nvcc", path=nvcc, found=how, version=version)
 
 
 def builtins_of(nvrtc: str) -> str:
-    major = re.findall(r"\.so\.(\d+)", nvrtc)[-1]
-    return next(
-        iter(gpu.find_files(os.path.dirname(nvrtc), f"libnvrtc-builtins.so.{major}.[0-9]*")), ""
-    )
+    major = _version_in_name(nvrtc)[0]
+    names = f"libnvrtc-builtins.so.{major}.[0-9]*", f"nvrtc-builtins64_{major}[0-9].dll"
+    return next(iter(gpu.find_files(os.path.dirname(nvrtc), *names)), "")
+
+
+def _version_in_name(path: str) -> tuple[int, ...]:
+    """(12, 8) for libNAME.so.12.8.93 and for NAME64_128.dll."""
+    match = re.search(r"\.so\.(\d+)(?:\.(\d+))?|64_(\d+)(\d)[_.]", os.path.basename(path))
+    return tuple(int(part) for part in match.groups() if part) if match else ()
 
 
 def toolkit_version(root: str) -> tuple[int, ...]:
