@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opdock.ops import block_masks
 from opdock.ops._builtin import _attention_examples as _examples
 from opdock.ops._builtin import _attention_in_torch as _in_torch
 from opdock.ops._builtin import _attention_reference as _reference
@@ -20,7 +21,7 @@ from opdock.ops._launch import Launcher
 from opdock.ops._loading import kernel_for
 from opdock.ops._tensors import NATIVE_DTYPES, check_strided
 
-__all__ = ["attention"]
+__all__ = ["attention", "block_masks"]
 
 _TILE, _WIDEST_STRIP = 64, 32  # as in csrc/cpu/attention
 
