@@ -13,7 +13,13 @@ import deepspeed
 from deepspeed.accelerator import get_accelerator
 from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
 
-from opdock.integrations.deepspeed import _aio, _cpu_optimizers, _fused_optimizers, _shm
+from opdock.integrations.deepspeed import (
+    _aio,
+    _cpu_optimizers,
+    _fused_optimizers,
+    _shm,
+    _transformer,
+)
 from opdock.integrations.deepspeed._batching import batch_steps
 from opdock.integrations.deepspeed._native import NativeModule
 
@@ -46,6 +52,7 @@ def apply() -> None:
     batch_steps(deepspeed.ops.adagrad.DeepSpeedCPUAdagrad, "ds_opt_adagrad", takes_sparse=True)
     batch_steps(deepspeed.ops.lion.DeepSpeedCPULion, "ds_opt_lion")
     batch_steps(deepspeed.ops.lamb.FusedLamb, "fused_lamb_cuda")
+    _transformer.replace_kernels(importlib.import_module("deepspeed.ops.transformer.transformer"))
     _shm.build_on_first_use()
 
 
