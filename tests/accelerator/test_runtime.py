@@ -155,3 +155,18 @@ def test_a_graph_is_captured_on_a_stream_of_the_current_device(acc, monkeypatch)
     with acc.use_device(acc.device_count() - 1) as device:
         acc.capture_graph(lambda: None)
     assert [each.device for each in streams] == [device]
+
+
+def test_a_tensors_accelerator_works_on_that_tensors_device(acc):
+    last = acc.torch_device(acc.device_count() - 1)
+    tensor = torch.ones(1 << 20, device=last)
+    named = opdock.get_accelerator(tensor)
+    assert named.device == named.stream().device == named.current_stream().device == last
+    assert named.memory_allocated() >= tensor.nbytes
+    with named.timer() as timer:
+        tensor.add_(1)
+    assert timer.seconds >= 0
+    assert getattr(timer._end, "device", last) == last
+    assert named.current_device() == 0
+    with acc.use_device(0):
+        assert named.set_device() == acc.device == last

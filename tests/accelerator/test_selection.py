@@ -2,6 +2,7 @@ import pickle
 import threading
 
 import pytest
+import torch
 
 import opdock
 
@@ -98,3 +99,101 @@ def test_accelerators_and_errors_can_be_pickled(cards):
     error = opdock.BuildError("it failed.", found="a\nb", fix="c")
     copy = pickle.loads(pickle.dumps(error))
     assert (str(copy), copy.fix) == (str(error), "c")
+
+
+def test_auto_is_the_current_accelerator(cards, monkeypatch):
+    assert opdock.get_accelerator("auto") is opdock.get_accelerator(" AUTO") is cards
+    opdock.set_accelerator("cpu")
+    assert opdock.get_accelerator("auto").name == "cpu"
+    opdock.set_accelerator("auto")
+    for value, chosen in (("generic", "generic"), ("auto", "cards")):
+        monkeypatch.setenv("OPDOCK_ACCELERATOR", value)
+        assert opdock.get_accelerator("auto").name == chosen
+
+
+def test_a_plugin_named_auto_keeps_its_name(cards):
+    with opdock.register_backend("auto", Cards()), opdock.use_accelerator("cpu"):
+        assert opdock.get_accelerator("auto").name == "auto"
+
+
+@pytest.mark.parametrize("wanted", ["cuda:1", "CUDA:1", "cards:1", torch.device("cuda", 1)])
+def test_a_device_goes_by_its_type_and_comes_back(cards, wanted):
+    acc = opdock.get_accelerator(wanted)
+    assert (acc.name, acc.device) == ("cards", torch.device("cuda", 1))
+    assert acc is opdock.get_accelerator("cuda:1") is pickle.loads(pickle.dumps(acc))
+    assert cards.device == torch.device("cuda", 0)
+
+
+def test_a_bare_name_stays_a_backends_though_another_serves_that_type(cards):
+    with pytest.raises(opdock.BackendUnavailableError, match="cuda cannot be used"):
+        opdock.get_accelerator("cuda")
+    assert opdock.get_accelerator(torch.device("cuda")) is cards
+
+
+@pytest.mark.parametrize("wanted", ["cpu:0", torch.device("cpu"), torch.ones(1, device="cpu")])
+def test_the_cpu_is_found_though_a_gpu_is_better(cards, wanted):
+    acc = opdock.get_accelerator(wanted)
+    assert (acc.name, acc.device) == ("cpu", torch.device("cpu"))
+
+
+def test_generic_serves_a_device_that_no_plugin_does(monkeypatch):
+    monkeypatch.setenv("OPDOCK_DISABLE", "cpu")
+    assert opdock.get_accelerator(torch.device("cpu")).name == "generic"
+
+
+def test_a_device_type_that_is_no_backends_name():
+    class Apple:
+        @opdock.hookimpl
+        def opdock_detect(self):
+            return opdock.Detection(device_type="mps", devices=[opdock.Device(index=0, name="M")])
+
+    with opdock.register_backend("apple", Apple()):
+        acc = opdock.get_accelerator("mps")
+    assert (acc.name, acc.device) == ("apple", torch.device("mps", 0))
+
+
+def test_a_named_device_is_every_methods_default(cards):
+    first, second = (opdock.get_accelerator(f"cuda:{index}") for index in range(2))
+    assert (first.supports("bf16"), second.supports("bf16")) == (True, False)
+    assert (second.torch_device("cuda").index, second.torch_device(0).index) == (1, 0)
+
+
+def test_a_device_can_be_set_as_a_name_can(cards, monkeypatch):
+    monkeypatch.setenv("OPDOCK_ACCELERATOR", "cuda:1")
+    assert opdock.get_accelerator().device.index == 1
+    with opdock.use_accelerator(torch.ones(1, device="cpu")):
+        assert opdock.get_accelerator().name == "cpu"
+    monkeypatch.delenv("OPDOCK_ACCELERATOR")
+    opdock.set_accelerator(opdock.get_accelerator("cuda:1"))
+    assert opdock.get_accelerator().device.index == 1
+
+
+@pytest.mark.parametrize(
+    "wanted",
+    [
+        *("gpu", "", "cuda:2", "cuda:-1", "cuda:", "cuda:x", "cuda:0,1", "cpu:1", ":0", "tpu:0"),
+        torch.ones(1, device="meta"),
+    ],
+)
+def test_an_unknown_device_lists_the_known_ones(cards, wanted):
+    with pytest.raises(opdock.BackendUnavailableError) as raised:
+        opdock.get_accelerator(wanted)
+    assert repr(wanted if isinstance(wanted, str) else "meta") in raised.value.summary
+    assert "devices here are cuda:0, cuda:1, cpu" in raised.value.found
+    assert "backends are cards, cpu" in raised.value.found
+
+
+def test_a_device_whose_backend_cannot_be_used_says_why():
+    with pytest.raises(opdock.BackendUnavailableError, match="cuda is unavailable: "):
+        opdock.get_accelerator("cuda:0")
+
+
+def test_strings_need_no_torch_and_the_report_reads_them_too(site):
+    site.run("""
+        import sys, opdock
+        assert [opdock.get_accelerator(each).name for each in ("auto", "sim:1")] == ["cpu", "sim"]
+        assert "torch" not in sys.modules
+    """)
+    for value, chosen in (("auto", "cpu"), ("sim:1", "sim")):
+        report = site.report(OPDOCK_ACCELERATOR=value)
+        assert (report["accelerator"], report["problems"]) == (chosen, [])

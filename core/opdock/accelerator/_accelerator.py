@@ -25,12 +25,12 @@ T = TypeVar("T")
 
 
 class Accelerator(Facts):
-    """A backend's devices. Where a method takes `device`, None means the current one."""
+    """A backend's devices. Where a method takes `device`, None means `self.device`."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         from opdock.accelerator._selection import get_accelerator
 
-        return get_accelerator, (self.name,)  # the other process asks its own hardware
+        return get_accelerator, (self._address,)  # the other process asks its own hardware
 
     @functools.cached_property
     def _runtime(self) -> Any:
@@ -39,10 +39,12 @@ class Accelerator(Facts):
         registry.import_torch_module(self.backend)
         return runtime_for(self.device_type, self.total_memory)
 
-    def _resolve(self, device: DeviceLike | None) -> int:
-        return self.current_device() if device is None else self._index(device)
-
     # Devices
+
+    @property
+    def device(self) -> torch.device:
+        """The device that `get_accelerator` was given, else the current one."""
+        return self.torch_device()
 
     def current_device(self) -> int:
         """The index of this thread's current device. Asking does not start the device."""
@@ -51,7 +53,8 @@ class Accelerator(Facts):
         return int(self._runtime.current_device())
 
     def set_device(self, device: DeviceLike | None = None) -> torch.device:
-        """Make a device current and return it. With no argument: the one for `LOCAL_RANK`."""
+        """Make a device current and return it. By default: the named one, else `LOCAL_RANK`'s."""
+        device = self._named if device is None else device
         index = self.local_device() if device is None else self._index(device)
         self._runtime.set_device(index)
         return self.torch_device(index)
@@ -61,6 +64,9 @@ class Accelerator(Facts):
         index = self._index(device)
         with self._runtime.device(index):
             yield self.torch_device(index)
+
+    def _on_named_device(self) -> AbstractContextManager[object]:
+        return contextlib.nullcontext() if self._named is None else self.use_device(self._named)
 
     def torch_device(self, device: DeviceLike | None = None) -> torch.device:
         import torch
@@ -105,7 +111,8 @@ class Accelerator(Facts):
         """A context manager that times the current stream's work. Read `.seconds` after it."""
         from opdock.accelerator._runtime import Timer
 
-        return Timer(self.event(enable_timing=True), self.event(enable_timing=True))
+        start, end = self.event(enable_timing=True), self.event(enable_timing=True)
+        return Timer(start, end, self._on_named_device)
 
     # Memory, in bytes
 
@@ -192,7 +199,8 @@ class Accelerator(Facts):
         """
         from opdock.accelerator._graph import capture
 
-        return capture(self, self._runtime, function, warmup)
+        with self._on_named_device():
+            return capture(self, self._runtime, function, warmup)
 
     @contextlib.contextmanager
     def profiler_range(self, name: str) -> Iterator[None]:

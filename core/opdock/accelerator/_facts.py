@@ -22,14 +22,17 @@ _WORST_FIRST = ("absent", "emulated", "native")
 
 
 class Facts:
-    def __init__(self, backend: registry.Backend) -> None:
+    def __init__(self, backend: registry.Backend, named: int | None = None) -> None:
         if backend.detection is None:
             raise backend.error()
         self.backend = backend
         self._detection = backend.detection
+        self._named = named  # the index of the device that it was asked for by, if any
+        # What `get_accelerator` makes it from again.
+        self._address = backend.name if named is None else f"{backend.name}:{named}"
 
     def __repr__(self) -> str:
-        return f"<Accelerator {self.name}: {listing(device.name for device in self.devices)}>"
+        return f"<Accelerator {self._address}: {listing(each.name for each in self.devices)}>"
 
     @property
     def name(self) -> str:
@@ -50,8 +53,8 @@ class Facts:
         return len(self.devices)
 
     def capabilities(self, device: DeviceLike | None = None) -> dict[str, Capability]:
-        """What one device can do; with no device, the weakest answer of all devices."""
-        each = self.backend.capabilities
+        """What one device can do; with none given or named, the weakest answer of all devices."""
+        each, device = self.backend.capabilities, self._named if device is None else device
         tables = each if device is None else [each[self._index(device)]]
         unclaimed = Capability(support="absent", reason="not every device claims it")
         return {
@@ -63,7 +66,7 @@ class Facts:
         }
 
     def supports(self, capability: str, device: DeviceLike | None = None) -> bool:
-        """Say whether this is native on a device; with no device, on all of them."""
+        """Say whether this is native on a device; with none given or named, on all of them."""
         known = self.capabilities(device)
         if capability not in known:
             raise ValueError(f"unknown capability {capability!r}; choose from {listing(known)}")
@@ -104,6 +107,11 @@ class Facts:
             )
         return rank
 
+    def _resolve(self, device: DeviceLike | None) -> int:
+        if device is not None:
+            return self._index(device)
+        return self.current_device() if self._named is None else self._named
+
     def _index(self, device: DeviceLike) -> int:
         if isinstance(device, Device):
             index = device.index
@@ -115,7 +123,7 @@ class Facts:
                 raise ValueError(
                     f"{device!r} is not one of {self.name}'s {self.device_type} devices"
                 )
-            index = int(number) if colon else self.current_device()
+            index = int(number) if colon else self._resolve(None)
         else:
             raise TypeError(f"device must be an index, a string or a device, not {device!r}")
         if not 0 <= index < len(self.devices):

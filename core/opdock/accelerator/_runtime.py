@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import torch
@@ -27,17 +28,21 @@ class Stream(Protocol):
 
 
 class Timer:
-    def __init__(self, start: Event, end: Event) -> None:
-        self._start, self._end = start, end
+    def __init__(
+        self, start: Event, end: Event, on_device: Callable[[], AbstractContextManager[object]]
+    ) -> None:
+        self._start, self._end, self._on_device = start, end, on_device
         self._ended = False
 
     def __enter__(self) -> "Timer":
         self._ended = False
-        self._start.record()
+        with self._on_device():
+            self._start.record()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._end.record()
+        with self._on_device():
+            self._end.record()
         self._ended = True
 
     @property

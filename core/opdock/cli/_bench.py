@@ -70,7 +70,7 @@ def run(arguments: argparse.Namespace) -> int:
     names = list(dict.fromkeys(arguments.ops or op_names()))
     device = accelerator.torch_device()
     titles = [case.title for name in names for case in cases(name, device, elements)]
-    hardware = accelerator.devices[accelerator.current_device()].name
+    hardware = accelerator.devices[device.index or 0].name
     setting = {"device": hardware, "torch": torch.__version__, "threads": torch.get_num_threads()}
     facts = [f"{name}: {value}" for name, value in setting.items()]
 

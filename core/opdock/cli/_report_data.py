@@ -10,6 +10,7 @@ from typing import Any
 
 import opdock
 from opdock import _settings, build, host, registry
+from opdock.accelerator import _selection
 from opdock.build._prebuild import Published
 from opdock.cli._published import published_sources
 from opdock.errors import BackendUnavailableError, OpdockError
@@ -45,8 +46,8 @@ def collect_report() -> dict[str, Any]:
                 )
         _settings.max_jobs(), _settings.require_native(), _settings.local_rank()
         _settings.precompile()
-        if forced := _settings.forced_accelerator():
-            chosen = registry.usable_backend(forced).name
+        if forced := _selection.forced():
+            chosen = _selection.find(forced)[0].name
             trace = [f"{chosen}: named by OPDOCK_ACCELERATOR"]
         else:
             choice = registry.choose(detected)  # programs choose by detection alone
