@@ -41,6 +41,7 @@ if TYPE_CHECKING:
         Step,
         Toolchain,
         Unavailable,
+        Usage,
         hookimpl,
     )
     from opdock.ops._user import Op
@@ -64,6 +65,7 @@ __all__ = [
     "Step",
     "Toolchain",
     "Unavailable",
+    "Usage",
     "backends",
     "distributed",
     "find_library",

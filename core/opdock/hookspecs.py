@@ -46,6 +46,8 @@ class Device:
     selector: str | None = None  # names it in the first visibility variable; default: its index
     targets: Sequence[str] = ()  # all that it can run, best first; default: `arch` alone
     runtime: Sequence[int] = ()  # the version of what loads its code: CUDA's driver, HIP, glibc
+    shares_host_memory: bool = False  # it has no memory of its own, and draws on the host's
+    pci_address: str | None = None  # as in "0000:c1:00.0"
 
     def misfit(self, needs_runtime: Sequence[int]) -> str | None:
         """Why code that needs this runtime version cannot be loaded here, if it cannot."""
@@ -94,6 +96,14 @@ class Capability:
 
     support: Literal["native", "emulated", "absent"]
     reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    """How all programs together use one device now. None means that it cannot say."""
+
+    free_memory: int | None = None  # bytes
+    utilization: int | None = None  # the percentage of recent time in which it ran a kernel
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -229,6 +239,13 @@ class Hooks:
     @hookspec(firstresult=True)
     def opdock_libraries(self) -> Mapping[str, str] | None:
         """Give the versions of vendor libraries, such as `{"nccl": "2.28.9"}`. Runs in a probe."""
+
+    @hookspec(firstresult=True)
+    def opdock_usage(self, devices: Sequence[Device]) -> Sequence[Usage | Unavailable] | None:
+        """Say how busy each of the detected devices is, in their order. Runs in a probe.
+
+        Other people may be using them, so create no context.
+        """
 
     @hookspec(firstresult=True)
     def opdock_find_library(self, name: str) -> Library | Unavailable | None:

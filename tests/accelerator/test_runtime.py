@@ -170,3 +170,19 @@ def test_a_tensors_accelerator_works_on_that_tensors_device(acc):
     assert named.current_device() == 0
     with acc.use_device(0):
         assert named.set_device() == acc.device == last
+
+
+def test_a_device_is_picked_and_not_made_current(acc):
+    assert acc.pick_device(1 << 20) in map(acc.torch_device, acc.devices)
+    assert acc.current_device() == 0
+    held = [torch.ones(8, device=acc.torch_device(each)) for each in acc.devices]
+    with pytest.raises(opdock.OpdockError, match=r"device has .* free"):
+        acc.pick_device(max(each.total_memory for each in acc.devices) - held[0].nbytes + 1)
+
+
+@pytest.mark.sim
+def test_the_programs_own_tensors_count_against_a_simulated_device():
+    sim = opdock.get_accelerator("sim")
+    first = sim.pick_device()
+    tensor = torch.ones(64 << 20, dtype=torch.uint8, device=first)
+    assert sim.pick_device() != tensor.device

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import opdock
+from opdock import _log
 
 
 class Cards:
@@ -197,3 +198,29 @@ def test_strings_need_no_torch_and_the_report_reads_them_too(site):
     for value, chosen in (("auto", "cpu"), ("sim:1", "sim")):
         report = site.report(OPDOCK_ACCELERATOR=value)
         assert (report["accelerator"], report["problems"]) == (chosen, [])
+
+
+@pytest.mark.parametrize(
+    ("wrong", "kind"),
+    [("8GiB", TypeError), (True, TypeError), (-1, ValueError), (float("nan"), ValueError)],
+)
+@pytest.mark.parametrize("name", ["min_memory", "wait"])
+def test_pick_device_refuses_what_is_no_amount(cards, name, wrong, kind):
+    with pytest.raises(kind, match=f"{name} must be"):
+        cards.pick_device(**{name: wrong})
+
+
+@pytest.mark.parametrize(
+    "answer", [None, [opdock.Usage()], [opdock.Usage(utilization=101)] * 2, "idle"]
+)
+def test_a_plugin_with_no_usable_usage_still_gets_a_device(answer, caplog, monkeypatch):
+    class Unread(Cards):
+        @opdock.hookimpl
+        def opdock_usage(self):
+            return answer
+
+    monkeypatch.setattr(_log, "_said", set())
+    with opdock.register_backend("unread", Unread()):
+        assert opdock.get_accelerator().pick_device() == torch.device("cuda", 0)
+        assert opdock.registry.backend("unread").state == "ready"
+    assert "cannot see what other programs use" in caplog.text

@@ -76,3 +76,14 @@ def test_it_asks_torch_whether_each_device_has_bf16(site, answer, supports):
     install_torch(site, TORCH.format(available=True) + more)
     devices = site.report()["backends"]["generic"]["devices"]
     assert [each["capabilities"]["bf16"]["support"] for each in devices] == supports
+
+
+def test_apples_gpu_is_named_by_its_type_and_shares_the_hosts_memory(site):
+    more = "del _npu.get_device_properties\n_npu.recommended_max_memory = lambda: 12"
+    install_torch(site, TORCH.format(available=True).replace('"npu"', '"mps"') + more)
+    site.run("""
+        import opdock
+        acc = opdock.get_accelerator("mps")
+        first = acc.devices[0]
+        assert (acc.name, first.total_memory, first.shares_host_memory) == ("generic", 12, True)
+    """)

@@ -16,6 +16,7 @@ PACKAGES = Path(sysconfig.get_path("purelib"))
 SOURCES = ROOT / "tests/gpu/stand_ins"
 SCAFFOLD = ROOT / "core/opdock/cli/templates/op/NAME/kernel.cpp.in"
 LIBRARIES = {"cuda": "libcuda.so.1", "rocm": "libamdhip64.so"}
+MANAGERS = {"cuda": ("nvml.cpp", "libnvidia-ml.so.1"), "rocm": ("amd_smi.cpp", "libamd_smi.so")}
 CUDA = host.torch_build().cuda or "13.0"  # the version of the NVRTC that is installed
 TORCH_BUILDS = {"cuda": f"cuda = '{CUDA}'", "rocm": "hip = '6.3.42134'", "cpu": ""}
 
@@ -85,6 +86,14 @@ class StandIns:
         command += ["-D__HIP_PLATFORM_AMD__", f"-I{EMULATOR}", f"-I{header}"]
         driver = self._made("unit.o", *command, SOURCES / f"{vendor}.cpp")
         return self._made(LIBRARIES[vendor], "g++", "-shared", *flags, driver, emulated, "-ldl")
+
+    def manager(self, vendor, *flags):
+        """The vendor's management library."""
+        source, name = MANAGERS[vendor]
+        if vendor == "cuda":
+            flags += (f"-I{in_packages('nvidia/*/include/nvml.h').parent}",)
+        command = ["g++", "-std=c++17", "-fPIC", "-shared", f"-I{EMULATOR}", *flags]
+        return self._made(name, *command, SOURCES / source)
 
     def _made(self, name, *command):
         folder = self._folder / hashlib.sha256(repr(command).encode()).hexdigest()[:16]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from opdock import registry
+from opdock import host, registry
 from opdock._log import warn_once
 from opdock._text import describe_exception
 from opdock.accelerator._facts import DeviceLike, Facts
@@ -65,6 +65,15 @@ class Accelerator(Facts):
         with self._runtime.device(index):
             yield self.torch_device(index)
 
+    def pick_device(self, min_memory: float = 0, wait: float = 0) -> torch.device:
+        """The least busy device with `min_memory` bytes free. It is not made current.
+
+        No context starts on the others. With none after `wait` seconds, this raises `OpdockError`.
+        """
+        from opdock.accelerator._picking import pick
+
+        return self.torch_device(pick(self, min_memory, wait))
+
     def _on_named_device(self) -> AbstractContextManager[object]:
         return contextlib.nullcontext() if self._named is None else self.use_device(self._named)
 
@@ -120,7 +129,19 @@ class Accelerator(Facts):
         return self.devices[self._resolve(device)].total_memory
 
     def available_memory(self, device: DeviceLike | None = None) -> int:
-        return int(self._runtime.mem_get_info(self._resolve(device))[0])
+        index = self._resolve(device)
+        # There, drivers take the file cache for memory in use, or miss what the host has taken.
+        if self.devices[index].shares_host_memory:
+            return min(self._memory_bounds(index))
+        return int(self._runtime.mem_get_info(index)[0])
+
+    def _memory_bounds(self, index: int) -> list[int]:
+        """Upper bounds on a device's free memory, which are known with no context."""
+        device, held = self.devices[index], 0
+        with contextlib.suppress(OpdockError):  # torch's module for it may keep no count
+            held = self.memory_reserved(index) if self._runtime.is_initialized() else 0
+        bounds = [max(0, device.total_memory - held)] if device.total_memory else []
+        return [*bounds, host.available_memory()] if device.shares_host_memory else bounds
 
     def memory_allocated(self, device: DeviceLike | None = None) -> int:
         """What tensors hold. On the CPU, what the whole process holds."""

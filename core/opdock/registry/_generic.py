@@ -133,10 +133,15 @@ def _properties(module: Any, index: int) -> Any:
 
 def _describe(module: Any, device_type: str, index: int) -> Device:
     properties = _properties(module, index)
+    working_set = getattr(module, "recommended_max_memory", int)()  # all that MPS says of its size
+    # An AMD APU's memory may be set aside from the host's. Only its plugin can tell.
+    is_amd = getattr(host.torch_build(), "hip", None)
+    is_integrated = getattr(properties, "is_integrated", False) and not is_amd
     return Device(
         index=index,
         name=str(getattr(properties, "name", device_type)),
-        total_memory=int(getattr(properties, "total_memory", 0)),
+        total_memory=int(getattr(properties, "total_memory", working_set)),
+        shares_host_memory=device_type == "mps" or bool(is_integrated),
     )
 
 

@@ -26,7 +26,7 @@ from opdock.registry._slot import Slot
 # No kernel needs these, so a fault in one does not mark the backend as broken.
 _NONESSENTIAL_HOOKS = (
     *("opdock_libraries", "opdock_toolchains", "opdock_targets"),
-    *("opdock_find_library", "opdock_extension_compiler"),
+    *("opdock_find_library", "opdock_extension_compiler", "opdock_usage"),
 )
 
 _lock = ForkSafeLock()

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from opdock.hookspecs import Detection, ExtensionCompiler, Library, Recipe, Sources
+from opdock.hookspecs import Detection, ExtensionCompiler, Library, Recipe, Sources, Usage
 from opdock.registry._serialize import ContractViolation, validate
 
 _FILE_NAME = re.compile(r"\w[\w.+-]*", re.ASCII)
@@ -27,6 +27,9 @@ def check(result: Any) -> None:
         _require(bool(result.files), "Sources.files must name at least one file")
         for path in (*result.files, *result.include_dirs):
             _require(os.path.isabs(path), f"paths in Sources must be absolute, not {path!r}")
+    elif isinstance(result, Usage):
+        _require((result.free_memory or 0) >= 0, "free_memory is negative")
+        _require(0 <= (result.utilization or 0) <= 100, "utilization must be from 0 to 100")
     elif isinstance(result, Recipe):
         _check_recipe(result)
     elif isinstance(result, Library):

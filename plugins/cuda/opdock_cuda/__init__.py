@@ -6,6 +6,7 @@ from opdock_cuda._extensions import opdock_extension_compiler
 from opdock_cuda._facts import opdock_capabilities, opdock_libraries
 from opdock_cuda._libraries import opdock_find_library
 from opdock_cuda._toolchain import opdock_kernels, opdock_recipes, opdock_targets, opdock_toolchains
+from opdock_cuda._usage import opdock_usage
 
 OPDOCK_CONTRACT = 1
 
@@ -20,4 +21,5 @@ __all__ = [
     "opdock_recipes",
     "opdock_targets",
     "opdock_toolchains",
+    "opdock_usage",
 ]

@@ -14,7 +14,7 @@ _VARIABLES = (_MASK, "CUDA_DEVICE_ORDER")
 DEVICE_NODE = "/dev/nvidiactl"
 
 _NO_DEVICE, _INVALID_DEVICE = 100, 101
-_MULTIPROCESSORS, _MAJOR, _MINOR = 16, 75, 76
+_MULTIPROCESSORS, _INTEGRATED, _MAJOR, _MINOR = 16, 18, 75, 76
 _FAULTS = {
     34: ("only a stub of the driver was found", "take the stubs folder off LD_LIBRARY_PATH"),
     802: ("the NVLink fabric is not ready", "start nvidia-fabricmanager, at the driver's version"),
@@ -101,6 +101,7 @@ def _properties(driver: CudaDriver, index: int) -> dict[str, str]:
         "major": attribute(_MAJOR),
         "minor": attribute(_MINOR),
         "multi_processor_count": attribute(_MULTIPROCESSORS),
+        "is_integrated": attribute(_INTEGRATED),
         "total_memory": str(driver.get(ctypes.c_size_t, "cuDeviceTotalMem_v2", device).value),
         "uuid": str(uuid.UUID(bytes=driver.get(ctypes.c_char * 16, getter, device).raw)),
     }
@@ -118,6 +119,7 @@ def _device(index: int, facts: Mapping[str, str], runtime: Sequence[int]) -> Dev
         uuid=facts.get("uuid"),
         targets=_targets.runnable_on(number),
         runtime=runtime,
+        shares_host_memory=facts.get("is_integrated") == "1",
     )
 
 

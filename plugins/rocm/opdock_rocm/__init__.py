@@ -6,6 +6,7 @@ from opdock_rocm._extensions import opdock_extension_compiler
 from opdock_rocm._facts import opdock_capabilities, opdock_libraries
 from opdock_rocm._libraries import opdock_find_library
 from opdock_rocm._toolchain import opdock_kernels, opdock_recipes, opdock_targets, opdock_toolchains
+from opdock_rocm._usage import opdock_usage
 
 OPDOCK_CONTRACT = 1
 
@@ -20,4 +21,5 @@ __all__ = [
     "opdock_recipes",
     "opdock_targets",
     "opdock_toolchains",
+    "opdock_usage",
 ]

@@ -13,10 +13,12 @@ _HIP_MASKS = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 _MASKS = (*_HIP_MASKS, "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 _VARIABLES = (*_MASKS, "HSA_OVERRIDE_GFX_VERSION", "HSA_XNACK")
 KFD, WSL = "/dev/kfd", "/dev/dxg"
+SYSFS = "/sys"
 
 _INSUFFICIENT_DRIVER, _NO_DEVICE, _INVALID_DEVICE = 35, 100, 101
 # What we read of hipDeviceProp_tR0600, whose layout that name fixes.
-_PROPERTIES = struct.Struct("=256s16s16xQ12xi76xi768x256s56x")
+_PROPERTIES = struct.Struct("=256s16s16xQ12xi76xi4xi184x3i564x256s56x")
+_PCI = ("pci_bus_id", "pci_device_id", "pci_domain_id")  # torch 2.6 gives none of these
 _FAULT_FIX = "see rocminfo and dmesg; a reboot often mends it"
 _NO_DRIVER = Unavailable(
     reason=f"there is no AMD GPU driver ({KFD} does not exist)",
@@ -95,8 +97,10 @@ def _properties(driver: HipDriver, index: int) -> dict[str, str]:
     import uuid
 
     raw = driver.get(ctypes.c_char * _PROPERTIES.size, "hipGetDevicePropertiesR0600", index).raw
-    name, identity, memory, warp_size, units, arch = _PROPERTIES.unpack(raw)
+    name, identity, memory, warp_size, units, integrated, *pci, arch = _PROPERTIES.unpack(raw)
     return {
+        **dict(zip(_PCI, map(str, pci), strict=True)),
+        "is_integrated": str(integrated),
         "name": name.partition(b"\0")[0].decode(errors="replace"),
         "gcnArchName": arch.partition(b"\0")[0].decode(errors="replace"),
         "multi_processor_count": str(units),
@@ -108,6 +112,9 @@ def _properties(driver: HipDriver, index: int) -> dict[str, str]:
 
 def _device(index: int, facts: Mapping[str, str], runtime: Sequence[int]) -> Device:
     arch = _targets.processor_of(facts["gcnArchName"])
+    address = None
+    if all(name in facts for name in _PCI):
+        address = "{2:04x}:{0:02x}:{1:02x}.0".format(*(int(facts[name]) for name in _PCI))
     return Device(
         index=index,
         name=facts["name"] or arch,
@@ -118,4 +125,16 @@ def _device(index: int, facts: Mapping[str, str], runtime: Sequence[int]) -> Dev
         uuid=facts.get("uuid"),
         targets=_targets.runnable_on(facts["gcnArchName"]),
         runtime=runtime,
+        shares_host_memory=facts.get("is_integrated") == "1" and _uses_host_pool(address),
+        pci_address=address,
     )
+
+
+def _uses_host_pool(address: str | None) -> bool:
+    """An APU allocates from the larger of two pools: the host's, or what firmware has set aside."""
+    stem = f"{SYSFS}/bus/pci/devices/{address}/mem_info"
+    try:
+        with open(f"{stem}_gtt_total", "rb") as shared, open(f"{stem}_vram_total", "rb") as own:
+            return int(shared.read()) > int(own.read())
+    except (OSError, ValueError):  # as under WSL, where the driver's own figures have to serve
+        return False

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 import opdock
-from opdock import Capability, Detection, Device, Recipe, Sources, Toolchain, Unavailable
+from opdock import Capability, Detection, Device, Recipe, Sources, Toolchain, Unavailable, Usage
 from opdock_sim import _machine
 
 OPDOCK_CONTRACT = 1
@@ -62,6 +62,12 @@ def opdock_capabilities() -> dict[str, Capability]:
     has = Capability(support="native", reason="the simulated card has it")
     lacks = Capability(support="absent", reason="OPDOCK_SIM leaves it out")
     return {name: lacks if name in without else has for name in _machine.OPTIONAL_DTYPES}
+
+
+@opdock.hookimpl
+def opdock_usage(devices: Sequence[Device]) -> list[Usage]:
+    """Each program has devices of its own. opdock takes off what this one holds."""
+    return [Usage(free_memory=device.total_memory, utilization=0) for device in devices]
 
 
 @opdock.hookimpl

@@ -68,6 +68,7 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
   if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) *value = number_of(device) / 10;
   else if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR) *value = number_of(device) % 10;
   else if (attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) *value = 1;  // so grids are capped
+  else if (attribute == CU_DEVICE_ATTRIBUTE_INTEGRATED) *value = getenv("STAND_IN_INTEGRATED") != nullptr;
   else return CUDA_ERROR_INVALID_VALUE;
   return CUDA_SUCCESS;
 }

@@ -1,6 +1,9 @@
 // What both stand-in drivers share. Host memory serves as device memory.
 //
 //   STAND_IN_DEVICES   architectures, separated by spaces
+//   STAND_IN_INTEGRATED  if set, the cards are integrated
+//   STAND_IN_USAGE     a file with a line for each card: MiB in use and percent busy, or an error code
+//   STAND_IN_NO_UUID   if set, AMD's cards have none
 //   STAND_IN_FAULT     FUNCTION=CODE, FUNCTION=crash or FUNCTION=hang
 //   STAND_IN_VERSION   the driver's version number
 //   STAND_IN_LOG       a file that gets the name of each function called
@@ -15,6 +18,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
 #include <sstream>
 #include <string>
 #include <vector>
@@ -116,4 +120,20 @@ inline bool is_stream_of(const void* stream, int device) {
 
 extern "C" {
 std::atomic<long> stand_in_launches;
+}
+
+struct Load {
+  unsigned long long total, used;
+  int busy;   // below 0 if the card cannot say
+  int error;  // that reading it gives
+};
+
+inline Load load_of(int physical) {
+  std::ifstream file(setting("STAND_IN_USAGE"));
+  std::string line;
+  for (int i = 0; i <= physical; ++i) std::getline(file, line);
+  const std::vector<std::string> words = split(line, ' ');
+  if (words.size() == 1) return {0, 0, 0, std::stoi(words[0])};
+  const unsigned long long total = (16ull + physical) << 30;
+  return words.empty() ? Load{total} : Load{total, std::stoull(words[0]) << 20, std::stoi(words[1])};
 }

@@ -43,6 +43,11 @@ hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int device) {
   snprintf(properties->name, sizeof properties->name, "Stand-in %d", card.physical);
   snprintf(properties->gcnArchName, sizeof properties->gcnArchName, "%s", card.arch.c_str());
   memset(properties->uuid.bytes, 0xa0 + card.physical, sizeof properties->uuid.bytes);
+  if (getenv("STAND_IN_NO_UUID")) strncpy(properties->uuid.bytes, "XX", sizeof properties->uuid.bytes);
+  properties->integrated = getenv("STAND_IN_INTEGRATED") != nullptr;
+  properties->pciDomainID = 1;
+  properties->pciBusID = 0xc0 + card.physical;
+  properties->pciDeviceID = 2;
   properties->totalGlobalMem = size_t(16 + card.physical) << 30;
   properties->warpSize = warp_of(device);
   properties->multiProcessorCount = 1;  // so grids are capped

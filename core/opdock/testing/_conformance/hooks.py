@@ -61,6 +61,22 @@ def _kernels(subject: Subject, built_in_ops: Sequence[str]) -> str:
     return listing(kernels) if kernels else NOT_IMPLEMENTED
 
 
+def _usage(subject: Subject) -> str:
+    if not subject.devices:
+        raise Skip("no device was detected")
+    answers = subject.ask("opdock_usage", devices=subject.devices)
+    if answers is None:
+        return NOT_IMPLEMENTED
+    require(
+        len(answers) == len(subject.devices),
+        f"opdock_usage gives {len(answers)} answer(s) for {len(subject.devices)} device(s).",
+        fix="give a Usage or an Unavailable for each device, in their order",
+    )
+    refusals = [each for each in answers if isinstance(each, Unavailable)]
+    said = [detection.check_refusal("opdock_usage", each) for each in refusals]
+    return said[0] if said else f"it reads {len(answers)} device(s)"
+
+
 def _gpu_driver(subject: Subject) -> str:
     subject.need_import()
     if not subject.devices:
@@ -95,6 +111,7 @@ _RULES: dict[str, Callable[[Subject], str]] = {
     "opdock_recipes": building.recipes,
     "opdock_targets": building.targets,
     "opdock_gpu_driver": _gpu_driver,
+    "opdock_usage": _usage,
     "opdock_find_library": building.find_library,
     "opdock_extension_compiler": building.extension_compiler,
 }

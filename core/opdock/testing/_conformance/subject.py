@@ -110,7 +110,7 @@ class Subject:
         known = dict(_SAMPLE_ARGUMENTS)
         known["present"] = self.targets if self.devices else []
         if self.devices:
-            known["device"] = self.devices[0]
+            known |= {"device": self.devices[0], "devices": self.devices}
         if "target" in wanted and self.targets:
             known["target"] = self.targets[0]
         for sources in self.sources.values() if "sources" in wanted else ():
