@@ -1,6 +1,8 @@
 """Both plugins, each in a real probe, against its stand-in driver."""
 
 import json
+import shlex
+import sys
 
 import pytest
 
@@ -25,10 +27,11 @@ def vendor(request):
 @pytest.fixture
 def machine(site, stand_ins, vendor, tmp_path):
     """Describe the backend on a machine with these cards, this torch and these variables."""
-    # Only the kernel driver's file is patched, since a test cannot make one in /dev.
+    # Only the kernel driver's files are patched, since a test cannot make them in /dev and /sys.
     (tmp_path / "kfd").touch()
     (site.folder / "sitecustomize.py").write_text(
-        f"import opdock_rocm._detect as detect; detect.KFD = {str(tmp_path / 'kfd')!r}"
+        f"import opdock_rocm._detect as detect; detect.KFD = {str(tmp_path / 'kfd')!r}\n"
+        f"detect.SYSFS = {str(tmp_path)!r}"
     )
 
     def describe(cards=CARDS[vendor], build=None, targets=(), setup="", **variables):
@@ -108,6 +111,54 @@ def test_cards_that_torch_has_no_kernels_for(machine, vendor):
     assert targets[0] in backend["reason"]
 
 
+def pip_command(version):
+    index = f"https://download.pytorch.org/whl/{version.partition('+')[2]}"
+    return f"{shlex.quote(sys.executable)} -m pip install torch=={version} --index-url {index}"
+
+
+@pytest.mark.parametrize("vendor", ["cuda"])
+@pytest.mark.parametrize(
+    ("setting", "version"),
+    [
+        ({"cards": "sm_89", "build": "cpu"}, "2.9.0+cu130"),
+        ({"cards": "sm_61", "targets": ["sm_75"]}, "2.9.0+cu126"),
+        ({"cards": "sm_120", "targets": ["sm_90"]}, "2.9.0+cu130"),
+        ({"cards": "sm_80", "STAND_IN_VERSION": 11080}, "2.7.1+cu118"),
+    ],
+)
+def test_the_fix_is_the_command_for_a_torch_that_fits(machine, setting, version):
+    assert machine(**setting)["fix"].splitlines()[-1] == pip_command(version)
+
+
+@pytest.mark.parametrize("vendor", ["cuda"])
+def test_no_command_is_made_up_for_a_card_that_no_build_serves(machine):
+    fix = machine(cards="sm_87", build="cpu")["fix"]
+    assert ("pip install" in fix, "knows none" in fix) == (False, True)
+
+
+@pytest.mark.parametrize("vendor", ["rocm"])
+@pytest.mark.parametrize(
+    ("listed", "setting", "version"),
+    [
+        (90010, {"build": "cuda"}, "2.9.0+rocm6.4"),
+        (110501, {"build": "cpu"}, "2.14.1+rocm7.2"),
+        (100301, {"build": "cpu", "HSA_OVERRIDE_GFX_VERSION": "10.3.0"}, "2.9.0+rocm6.4"),
+        (0, {"cards": "gfx950", "targets": ["gfx90a", "gfx942"]}, "2.14.1+rocm7.2"),
+    ],
+)
+def test_an_amd_card_gets_its_command_even_with_no_runtime(
+    machine, tmp_path, listed, setting, version
+):
+    for node, number in enumerate((0, listed)):  # the first is the processor
+        folder = tmp_path / f"class/kfd/kfd/topology/nodes/{node}"
+        folder.mkdir(parents=True)
+        (folder / "properties").write_text(
+            f"simd_count 4\ngfx_target_version {number}\nvendor_id 1\n"
+        )
+    fix = machine(**setting, OPDOCK_DISABLE="generic")["fix"]
+    assert fix.splitlines()[-1] == pip_command(version)
+
+
 @pytest.mark.parametrize("vendor", ["cuda"])
 def test_a_jetson_is_not_refused_for_a_torch_with_desktop_kernels(machine):
     assert machine(cards="sm_87", targets=["sm_80"])["state"] == "ready"
@@ -119,6 +170,8 @@ def test_one_such_card_among_good_ones_is_only_noted(machine, vendor):
     )
     assert backend["state"] == "ready"
     assert backend["reason"].count("device ") == 1
+    for_all = {"cuda": "2.9.0+cu128", "rocm": "2.9.0+rocm6.4"}[vendor]
+    assert backend["reason"].splitlines()[-1] == pip_command(for_all)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from opdock.gpu._detection import detection, wrong_torch
 from opdock.gpu._driver import Driver, DriverError, KernelFault, Launch, Runtime
 from opdock.gpu._queries import ChildFailed, library_version, output_of
 from opdock.gpu._search import find_files, kernel_sources, mapped_library
+from opdock.gpu._torch_wheels import TorchWheel, torch_fix
 
 __all__ = [
     "ChildFailed",
@@ -24,6 +25,7 @@ __all__ = [
     "KernelFault",
     "Launch",
     "Runtime",
+    "TorchWheel",
     "detection",
     "find_files",
     "kernel_sources",
@@ -34,6 +36,7 @@ __all__ = [
     "runtime_compile_command",
     "targets",
     "toolchains",
+    "torch_fix",
     "vet_compilers",
     "wrong_torch",
 ]

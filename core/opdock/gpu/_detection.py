@@ -5,10 +5,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from opdock import host
+from opdock.gpu._torch_wheels import TorchWheel, install_command, torch_fix
 from opdock.hookspecs import Detection, Device, Unavailable
 
 
-def wrong_torch(found: str, platform: str) -> Unavailable:
+def wrong_torch(
+    found: str,
+    platform: str,
+    *,
+    wheels: Sequence[TorchWheel] = (),
+    cards: Sequence[Sequence[str]] = (),
+) -> Unavailable:
     """For a machine that has the GPU, under a torch that was not built for `platform`."""
     torch = host.torch_build()
     if torch is None:
@@ -19,7 +26,9 @@ def wrong_torch(found: str, platform: str) -> Unavailable:
         problem = f"torch {torch.version} was built without {platform}"
     return Unavailable(
         reason=f"{found}, but {problem}",
-        fix=f"install a {platform} build of torch, or set OPDOCK_ACCELERATOR=cpu",
+        fix=torch_fix(
+            f"set OPDOCK_ACCELERATOR=cpu, or install a {platform} build of torch", wheels, cards
+        ),
     )
 
 
@@ -31,6 +40,7 @@ def detection(
     torch_targets: Sequence[str],
     masks: Sequence[str],
     visibility_variables: Sequence[str],
+    wheels: Sequence[TorchWheel] = (),
 ) -> Detection | Unavailable:
     """Offer the devices, unless torch has kernels for none. No `torch_targets` means unknown.
 
@@ -39,15 +49,22 @@ def detection(
     unserved = [
         each for each in devices if torch_targets and not set(each.targets) & set(torch_targets)
     ]
+    runnable = [each.targets for each in devices]
     if unserved:
         cards = ", ".join(f"device {each.index} ({each.name}, {each.arch})" for each in unserved)
         found += f", but torch has no kernels for {cards}; it has {', '.join(torch_targets)}"
     if len(unserved) == len(devices):
         return Unavailable(
             reason=found,
-            fix=f"install a build of torch that targets {devices[0].arch}",
+            fix=torch_fix(
+                f"install a build of torch that targets {devices[0].arch}", wheels, runnable
+            ),
             visibility_variables=visibility_variables,
         )
+    if unserved:
+        for_all = [w for w in wheels if all(set(card) & set(w.targets) for card in runnable)]
+        if command := install_command(for_all, runnable):
+            found += f"\nthis build serves every card:\n{command}"
     selectors = _selectors(masks, len(devices))
     return Detection(
         device_type="cuda",

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from opdock import Broken, Detection, Device, Unavailable, gpu, hookimpl, host
-from opdock_cuda import _targets
+from opdock_cuda import _targets, _torch_wheels
 from opdock_cuda._driver import LIBRARY, CudaDriver
 
 _MASK = "CUDA_VISIBLE_DEVICES"
@@ -130,12 +130,15 @@ def _check_against_torch(
     release = re.search(r"\.so\.(\d{3,}[\d.]*)$", gpu.mapped_library("libcuda.so") or "")
     version = f"{release[1]}, CUDA {major}.{minor}" if release else f"CUDA {major}.{minor}"
     found = f"{len(devices)} NVIDIA GPU{'s' * (len(devices) > 1)} (driver {version})"
+    wheels, cards = _torch_wheels.for_driver(major), [each.targets for each in devices]
     if torch is None or not torch.cuda:
-        return gpu.wrong_torch(found, "CUDA")
+        return gpu.wrong_torch(found, "CUDA", wheels=wheels, cards=cards)
     if major < int(torch.cuda.partition(".")[0]):
         return Broken(
             reason=f"{found}, but the driver is too old for torch {torch.version}",
-            fix=f"upgrade the driver, or install a torch built for CUDA {major}",
+            fix=gpu.torch_fix(
+                f"upgrade the driver, or install a torch built for CUDA {major}", wheels, cards
+            ),
         )
     # Newer drivers let a Tegra run torch's desktop kernels, so there torch alone can tell.
     is_tegra = _targets.number_of(devices[0].arch) in _targets.TEGRA
@@ -145,5 +148,6 @@ def _check_against_torch(
         torch_targets=() if is_tegra else _targets.torch_targets(torch),
         driver_version=version,
         masks=[_MASK],
+        wheels=wheels,
         visibility_variables=_VARIABLES,
     )

@@ -1,12 +1,14 @@
 """Asks torch's HIP runtime, which applies every mask and override just as it will for torch."""
 
+import contextlib
 import ctypes
 import os
+import re
 import struct
 from collections.abc import Mapping, Sequence
 
 from opdock import Broken, Detection, Device, Unavailable, gpu, hookimpl, host
-from opdock_rocm import _targets
+from opdock_rocm import _targets, _torch_wheels
 from opdock_rocm._driver import HipDriver
 
 _HIP_MASKS = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
@@ -31,7 +33,10 @@ def opdock_detect(started: Sequence[Mapping[str, str]]) -> Detection | Unavailab
     torch = host.torch_build()
     if torch is None or not torch.hip:
         # With no runtime of torch's to ask, the kernel driver is the sign of a GPU.
-        return gpu.wrong_torch("an AMD GPU driver", "ROCm") if os.path.exists(KFD) else _NO_DRIVER
+        if not os.path.exists(KFD):
+            return _NO_DRIVER
+        wheels = _torch_wheels.published()
+        return gpu.wrong_torch("an AMD GPU driver", "ROCm", wheels=wheels, cards=_kernel_cards())
     try:
         driver = HipDriver()
     except OSError as error:
@@ -57,15 +62,33 @@ def opdock_detect(started: Sequence[Mapping[str, str]]) -> Detection | Unavailab
         torch_targets=_targets.torch_targets(torch),
         driver_version=version,
         masks=_HIP_MASKS,
+        wheels=_torch_wheels.published(),
         visibility_variables=_VARIABLES,
     )
 
 
+def _kernel_cards() -> list[list[str]]:
+    """What each card can run, as the kernel driver lists it, for when no runtime can be asked."""
+    versions = []
+    for path in gpu.find_files(SYSFS, "class/kfd/kfd/topology/nodes/*/properties"):
+        # A container may not read the cards that it was not given. A processor's version is 0.
+        with contextlib.suppress(PermissionError), open(path, "rb") as file:
+            versions += re.findall(rb"gfx_target_version (\d+)(\d\d)(\d\d)\b", file.read())
+    forced = re.findall(r"^(\d+)\.(\d+)\.(\d+)$", os.environ.get("HSA_OVERRIDE_GFX_VERSION", ""))
+    return [["gfx{}{:x}{:x}".format(*map(int, each))] for each in forced or versions]
+
+
 def _no_devices(driver: HipDriver, code: int, torch: host.TorchBuild) -> Unavailable | Broken:
     if code == _INSUFFICIENT_DRIVER:
+        # amdgpu does not say which ROCm it can serve, so the last major version is offered.
+        older = _torch_wheels.published(before_major=int(str(torch.hip).partition(".")[0]))
         return Broken(
             reason=f"the amdgpu driver is too old for torch {torch.version}",
-            fix="upgrade the driver, or install a torch built for an older ROCm",
+            fix=gpu.torch_fix(
+                "upgrade the driver, or install a torch built for an older ROCm",
+                older,
+                _kernel_cards(),
+            ),
         )
     if code not in (_NO_DEVICE, _INVALID_DEVICE):
         said = driver.error_text(code)
