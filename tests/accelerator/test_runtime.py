@@ -6,6 +6,7 @@ import time
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import opdock
 
@@ -186,3 +187,14 @@ def test_the_programs_own_tensors_count_against_a_simulated_device():
     first = sim.pick_device()
     tensor = torch.ones(64 << 20, dtype=torch.uint8, device=first)
     assert sim.pick_device() != tensor.device
+
+
+def test_the_peak_is_measured_apart_from_the_program(acc):
+    last = acc.device_count() - 1
+    before = torch.get_rng_state(), acc.get_rng_state(last)
+    counter = FlopCounterMode(display=False)
+    with acc.autocast(torch.bfloat16), counter:
+        peak = acc.peak(torch.float32, last)
+    assert min(peak.flops, peak.bandwidth) > 0
+    assert (counter.get_total_flops(), acc.current_device()) == (0, 0)
+    assert all(map(torch.equal, before, (torch.get_rng_state(), acc.get_rng_state(last))))

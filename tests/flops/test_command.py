@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from opdock import Accelerator, OpdockError
+from opdock.accelerator._peak import Peak
 from opdock.cli import main
 
 SOURCE = """
@@ -65,6 +67,30 @@ def test_the_table_follows_the_options(flops):
     assert out.splitlines()[0].endswith("back FLOPs   latency")
     assert "backward:  48 MACs" in out
     assert "head" not in out
+    assert out.splitlines()[-1].startswith("MFU: ")
+
+
+def test_mfu_is_the_rate_of_both_passes_products_over_the_peak(flops, monkeypatch, tmp_path):
+    asked = []
+    monkeypatch.setattr(Accelerator, "peak", lambda _, dtype: asked.append(dtype) or Peak(2e6, 1))
+    (tmp_path / "wide.py").write_text("import torch; net = torch.nn.Linear(8, 4).double()")
+    words = ("wide.py:net", "--input", "2x8", "--backward", "--device", "auto")
+    found = json.loads(flops(*words, "--latency", "--json")[1])
+    seconds = found["latency"] + found["backward_latency"]
+    assert found["mfu"] == pytest.approx(2 * (64 + 64) / seconds / 2e6)
+    assert "% of 2.00 MFLOP/s, measured in float64 on cpu" in flops(*words, "--latency")[1]
+    assert json.loads(flops(*words, "--json")[1])["mfu"] is None
+    assert list(map(str, asked)) == ["torch.float64"] * 2
+
+
+def test_a_peak_that_cannot_be_measured_costs_only_the_mfu(flops, monkeypatch, caplog):
+    def refuse(*arguments):
+        raise OpdockError("the device is full.")
+
+    monkeypatch.setattr(Accelerator, "peak", refuse)
+    status, out, _ = flops("torch.nn:Linear(8,4)", "--input", "2x8", "--latency")
+    assert (status, "64 MACs" in out, "MFU" in out) == (0, True, False)
+    assert "no MFU, since the device is full" in caplog.text
 
 
 def test_evaluation_mode_is_the_default(flops):
@@ -88,7 +114,8 @@ def test_a_missing_transformers_is_explained(flops, monkeypatch):
         ("flops_models:number", "a value of type int"),
         ("torch.nn:Linear", "missing 2 required"),
         ("torch.nn:Linear(width,2)", "not Python literals"),
-        ("torch.nn:ReLU --device abacus", "could not be loaded on abacus"),
+        ("torch.nn:ReLU --device abacus", "the devices here are cpu"),
+        ("torch.nn:Linear(2,2) --device xla", "could not be loaded on xla"),
         ("torch.nn:ReLU --input 2by3", "does not describe an input"),
         ("torch.nn:ReLU --input 2:decimal", "'decimal' is not a dtype"),
         ("torch.nn:ReLU --input x=2 --input x=3", "given twice"),

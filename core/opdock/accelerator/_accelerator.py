@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     import torch
 
     from opdock.accelerator._graph import Graph
+    from opdock.accelerator._peak import Peak
     from opdock.accelerator._runtime import Event, Stream, Timer
     from opdock.ops import LoadedOp
 
@@ -122,6 +123,18 @@ class Accelerator(Facts):
 
         start, end = self.event(enable_timing=True), self.event(enable_timing=True)
         return Timer(start, end, self._on_named_device)
+
+    def peak(self, dtype: torch.dtype | None = None, device: DeviceLike | None = None) -> Peak:
+        """Measure a device's best FLOP/s in `dtype`, by default fp32, and its bandwidth.
+
+        This takes under 2 seconds, and nothing is remembered.
+        """
+        import torch
+
+        from opdock.accelerator._peak import measure
+
+        on_device = Accelerator(self.backend, self._resolve(device))
+        return measure(on_device, torch.float32 if dtype is None else dtype)
 
     # Memory, in bytes
 

@@ -2,13 +2,18 @@
 
 import argparse
 import contextlib
+import json
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import opdock
+from opdock._log import warn
 from opdock._text import describe_exception
 from opdock.errors import OpdockError
 
 if TYPE_CHECKING:
+    import torch
+
     from opdock.flops import Profile
 
 
@@ -28,20 +33,57 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--device",
-        help="where to build the model; meta needs no memory, and is the default for hf:name",
+        help="where to build it, or auto; meta needs no memory, and is the default for hf:name",
     )
     parser.add_argument("--train", action="store_true", help="use training mode, not evaluation")
     parser.add_argument("--backward", action="store_true", help="count the backward pass too")
-    parser.add_argument("--latency", action="store_true", help="time the model too")
+    parser.add_argument(
+        "--latency", action="store_true", help="time the model too, and give its MFU"
+    )
     parser.add_argument("--depth", type=_depth, metavar="N", help="show only N levels of modules")
     parser.add_argument("--json", action="store_true", help="print JSON, not a table")
 
 
 def run(arguments: argparse.Namespace) -> int:
     with contextlib.redirect_stdout(sys.stderr):  # what the model prints must not spoil the JSON
-        result = _profile(arguments)
-    print(result.to_json(arguments.depth) if arguments.json else result.table(arguments.depth))
+        result, sample = _profile(arguments)
+    share = _share_of_peak(result, sample) if arguments.latency else {}
+    if arguments.json:
+        counts = json.loads(result.to_json(arguments.depth))
+        print(json.dumps({"mfu": None, "peak": None} | share | counts, indent=2))
+        return 0
+    print(result.table(arguments.depth))
+    if share:
+        from opdock.flops._result import abbreviate
+
+        peak = share["peak"]
+        rate = f"{abbreviate(round(peak['flops']))}FLOP/s"
+        where = f"in {peak['dtype']} on {peak['device']}"
+        print(f"MFU:       {share['mfu']:.1%} of {rate}, measured {where}")
     return 0
+
+
+def _share_of_peak(result: "Profile", sample: "torch.Tensor") -> dict[str, Any]:
+    """Model FLOPs utilisation: the products of the timed passes, against the device's best."""
+    try:
+        peak = opdock.get_accelerator(sample).peak(sample.dtype)
+    except (OpdockError, ValueError) as error:  # the counts and times still stand
+        warn(f"there is no MFU, since {error}")
+        return {}
+    flops = 2 * (result.macs + (result.backward_macs or 0))
+    seconds = (result.latency or 0) + (result.backward_latency or 0)
+    where = {"dtype": str(sample.dtype).removeprefix("torch."), "device": str(sample.device)}
+    return {"mfu": flops / seconds / peak.flops, "peak": peak._asdict() | where}
+
+
+def _device(text: str) -> str:
+    """What torch knows is torch's, so "cuda" serves on an AMD machine too."""
+    import torch
+
+    try:
+        return str(torch.device(text))
+    except RuntimeError:
+        return str(opdock.get_accelerator(text).device)
 
 
 def _depth(text: str) -> int:
@@ -50,13 +92,15 @@ def _depth(text: str) -> int:
     return int(text)
 
 
-def _profile(arguments: argparse.Namespace) -> "Profile":
+def _profile(arguments: argparse.Namespace) -> "tuple[Profile, torch.Tensor]":
+    """Also gives a tensor with the model's dtype and device."""
     from opdock.flops import profile  # imports torch, which --help does without
     from opdock.flops._call import is_lazy
     from opdock.flops._command_line import load_model, parse_inputs
+    from opdock.flops._tensors import like_input
 
     inputs = parse_inputs(arguments.input)
-    device = arguments.device
+    device = arguments.device and _device(arguments.device)
     if device == "meta" and arguments.latency:
         raise OpdockError("the meta device cannot be timed.", fix="drop --latency or --device meta")
     if device is None and arguments.model.startswith("hf:") and not arguments.latency:
@@ -68,7 +112,10 @@ def _profile(arguments: argparse.Namespace) -> "Profile":
         kwargs = {each.keyword: each.tensor(model) for each in inputs if each.keyword}
         if is_lazy(model):
             model(*args, **kwargs)
-        return profile(model, args, kwargs, backward=arguments.backward, latency=arguments.latency)
+        result = profile(
+            model, args, kwargs, backward=arguments.backward, latency=arguments.latency
+        )
+        return result, like_input(model)
     except OpdockError:
         raise
     except Exception as error:
