@@ -35,6 +35,7 @@ def collect(job: Job, recipe: Recipe, work: Path, began: int) -> list[Dependency
 
     folders = [str(work), *job.versioned, *([str(job.cache / _cache.LAYOUT)] if job.cache else [])]
     left_out = tuple(os.path.join(each, "") for each in (*folders, *map(os.path.realpath, folders)))
+    paths = [path.replace("/", os.sep) for path in paths]  # clang writes either on Windows
     kept = {path for path in paths if not path.startswith(left_out) and os.path.isfile(path)}
     try:
         # The newest is the likeliest to change again, and a look-up stops at the first change.

@@ -29,8 +29,10 @@ _WINDOWS_OWN_RUNTIME = ("-nostdlib", "-Wl,--no-entry", "-lucrtbase")
 
 
 def main(zig: str, *arguments: str) -> int:
+    own_folder = os.path.abspath("zig-cache")  # it goes with the build's folder
+    os.environ["ZIG_LOCAL_CACHE_DIR"] = own_folder
     if not _has_cache():
-        os.environ["ZIG_GLOBAL_CACHE_DIR"] = os.path.abspath("zig-cache")
+        os.environ["ZIG_GLOBAL_CACHE_DIR"] = own_folder
     if "-shared" in arguments and "-c" not in arguments:
         for extra in _quicker_links(arguments):
             if not subprocess.run([zig, "cc", *arguments, *extra], capture_output=True).returncode:
