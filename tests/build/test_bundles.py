@@ -9,18 +9,13 @@ import sys
 import pytest
 
 import opdock
-from opdock.build import _bundle
+import opdock_cpu
+from opdock.build import _bundle, _prebuild
+from opdock.cli import main
 from opdock_cpu._levels import LEVELS
+from support.building import LOOK
 from support.programs import ROOT, Site, script
 from support.tools import lacking, program
-
-LOOK = """
-from opdock import build, registry
-cpu = registry.backend("cpu")
-device = cpu.detection.devices[0]
-found = build.Request(cpu, "grad_norm", cpu.kernels["grad_norm"], device).look_up()
-print(found and found.origin)
-"""
 
 
 @pytest.fixture(scope="module")
@@ -243,3 +238,25 @@ print(device.arch, kernel(struct.pack("Pq", 0, 1), table))
         subprocess.check_output([python, "-c", code], env=variables)
         == b"prebuilt\nx86_64 20000.0\n"
     )
+
+
+def test_deepspeeds_names_stand_for_the_ops_that_do_their_work(tmp_path, caplog):
+    words = "cpu_adam", "fused_adam", "async_io", "--arch", "cpu=baseline", "--out", str(tmp_path)
+    assert main(["build", *words]) == 0
+    assert [item.op for item in _bundle.read_manifest(tmp_path)] == ["adam"]
+    assert "async_io has no kernel to build" in caplog.text
+
+
+def test_a_built_in_op_that_a_backend_has_no_kernel_for_is_left_out(caplog):
+    class OneKernel:
+        opdock_detect = staticmethod(opdock_cpu.opdock_detect)
+        opdock_recipes = staticmethod(opdock_cpu.opdock_recipes)
+
+        @opdock.hookimpl
+        def opdock_kernels(self):
+            return {"adam": opdock_cpu.opdock_kernels()["adam"]}
+
+    with opdock.register_backend("one", OneKernel()):
+        requests = _prebuild.plan("one", ["lion", "adam"], "baseline", {}, pytest.fail)
+    assert [request.op for request in requests] == ["adam"]
+    assert "lion is left out for one" in caplog.text

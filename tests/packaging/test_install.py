@@ -9,7 +9,9 @@ import zipfile
 
 import pytest
 
+from opdock.build import _platforms
 from support.programs import ROOT
+from support.tools import package
 
 pytestmark = pytest.mark.slow
 
@@ -90,6 +92,24 @@ def test_the_main_job_runs_with_the_checkout_gone(python, checkout, tmp_path, wa
     way(python, checkout)
     shutil.rmtree(checkout)
     run(python, "-c", MAIN_JOB, cwd=tmp_path, env={**os.environ, "OPDOCK_REQUIRE_NATIVE": "1"})
+
+
+def test_with_a_platform_wheel_the_main_job_builds_nothing(python, checkout, tmp_path):
+    """As `make dist` writes it, but with only the kernels that the job needs."""
+    package("ziglang")
+    dist = tmp_path / "dist"
+    for project in (checkout, checkout / "plugins/cpu"):
+        command = [python, "-m", "build", "--no-isolation", "--wheel", "--outdir", dist, project]
+        run(*command, env={**os.environ, "OPDOCK_RELEASE": "1"})
+    (core,), (pure,) = dist.glob("opdock-*.whl"), dist.glob("opdock_cpu-*.whl")
+    words = ["--platform", _platforms.current(), "--arch", "baseline", "--into", pure]
+    run(sys.executable, "-m", "opdock", "build", "adam", "grad_norm", *words)
+    install(python, "--find-links", dist, f"{core}[cpu]")
+    shutil.rmtree(checkout)
+    job = f"{MAIN_JOB}print(*(opdock.ops.load(op).origin for op in ('adam', 'grad_norm')))"
+    variables = {"PATH": "", "OPDOCK_CACHE_DIR": str(tmp_path / "cache")}
+    assert run(python, "-c", job, cwd=tmp_path, env=variables) == "prebuilt prebuilt\n"
+    assert not (tmp_path / "cache").exists()
 
 
 def test_the_simulated_gpu_runs_from_its_wheel(python, checkout, tmp_path):

@@ -10,6 +10,14 @@ SOURCE = """
 #include "value.h"
 OPDOCK_EXPORT int value() { return VALUE; }
 """
+#: A program that prints where grad_norm would come from, with no build and no torch.
+LOOK = """
+from opdock import build, registry
+cpu = registry.backend("cpu")
+device = cpu.detection.devices[0]
+found = build.Request(cpu, "grad_norm", cpu.kernels["grad_norm"], device).look_up()
+print(found and found.origin)
+"""
 
 
 def write_kernel(folder, value=1):

@@ -1,5 +1,6 @@
 """Outside tools that tests need. CI installs them all, so there a missing one is a failure."""
 
+import importlib.util
 import os
 import shutil
 
@@ -14,3 +15,8 @@ def lacking(what):
 
 def program(name):
     return shutil.which(name) or lacking(f"{name}, which .ci/run installs")
+
+
+def package(name):
+    if importlib.util.find_spec(name) is None:
+        lacking(f"{name}, which requirements/dev.txt names")
