@@ -13,6 +13,7 @@ _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
 _kernel32.CreateJobObjectW.restype = ctypes.c_void_p
 
 _CREATE_SUSPENDED = 0x4
+_CTRL_BREAK = 1
 _ACCOUNTING, _EXTENDED_LIMITS = 1, 9
 _NO_CRASH_DIALOG, _KILL_ON_CLOSE = 0x400, 0x2000
 _LIMITS = struct.pack("16xI124x", _NO_CRASH_DIALOG | _KILL_ON_CLOSE)
@@ -40,6 +41,11 @@ class JobProcess(subprocess.Popen[bytes]):
             self.kill()
             self.wait()
             raise
+
+    def interrupt(self) -> None:
+        """Send Ctrl-Break to its process group; Ctrl-C cannot be sent to just one."""
+        # Not os.kill, which in Python 3.11 raises SystemError if there is no console.
+        _kernel32.GenerateConsoleCtrlEvent(_CTRL_BREAK, self.pid)
 
     def kill_all(self) -> None:
         _kernel32.TerminateJobObject(self._job, 1)

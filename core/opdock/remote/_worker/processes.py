@@ -49,9 +49,9 @@ class ProcessTree:
 
     def interrupt(self) -> None:
         """Send SIGINT, on which profilers write their reports and launchers stop their ranks."""
-        with contextlib.suppress(OSError):
-            if sys.platform == "win32":  # where Ctrl-C cannot be sent to one group
-                self.leader.send_signal(signal.CTRL_BREAK_EVENT)
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            if sys.platform == "win32":
+                self.leader.interrupt()
             else:
                 os.killpg(self.leader.pid, signal.SIGINT)
 
