@@ -11,8 +11,11 @@ ON_SIM := tests/sim tests/accelerator/test_runtime.py tests/optim tests/blocks t
 	tests/flops tests/ops/test_ops.py tests/ops/test_launch.py tests/ops/test_repeated_calls.py \
 	tests/ops/test_first_use.py tests/gpu/test_trials.py tests/kit
 CPU_TORCH := torch==2.13.0
+# For `make dist`: the platform wheels to build, and their ops if not all.
+PLATFORM ?= all
+OPS ?=
 
-.PHONY: run test test-sim test-cpu-torch test-gpu soak hiprtc hip-clang lint bench dist
+.PHONY: run test test-sim test-cpu-torch test-windows test-arm test-gpu soak hiprtc hip-clang lint bench dist
 
 # Install, report, then build, check and time the ops.
 run: .venv/.opdock
@@ -35,6 +38,53 @@ test-cpu-torch: .venv-cpu/.opdock
 	.venv-cpu/bin/python $(PYTEST) -m "not slow" tests/accelerator tests/ops tests/optim tests/stored
 	.venv-cpu/bin/python $(PYTEST) --device sim tests/sim/test_device.py
 	.venv-cpu/bin/python $(PYTEST) tests/deepspeed_lane
+
+# End to end from the wheels, in another system's Python and torch: under Wine, and under qemu.
+test-windows: SYSTEM := windows-x86_64
+test-windows: SUBDIR := win-64
+test-windows: TRIPLE := x86_64-pc-windows-msvc
+test-windows: LEVEL := avx2
+test-windows: SITE := Lib/site-packages
+test-windows: .tools/windows-x86_64/.ready .tools/windows-x86_64/stand_in/nvcuda.dll
+test-arm: SYSTEM := linux-aarch64
+test-arm: SUBDIR := linux-aarch64
+test-arm: TRIPLE := aarch64-manylinux_2_28
+test-arm: LEVEL := neon
+test-arm: SITE = lib/python$(VERSION)/site-packages
+test-arm: .tools/linux-aarch64/.ready
+# The same release of Python as ours, which can then write its bytecode at native speed.
+VERSION = $(shell .venv/bin/python -c 'import sysconfig; print(sysconfig.get_python_version())')
+THERE = .tools/$(SYSTEM)
+INSTALL_THERE = .venv/bin/uv pip install --quiet --python .venv/bin/python --target $(THERE)/$(SITE) \
+	--python-platform $(TRIPLE) --only-binary :all:
+
+test-windows test-arm: .venv/.dev
+	rm -rf $(THERE)/wheels
+	for project in . plugins/cpu plugins/cuda; do \
+		OPDOCK_RELEASE=1 .venv/bin/python -m build --quiet --no-isolation --wheel \
+			--outdir $(THERE)/wheels $$project || exit; \
+	done
+	.venv/bin/opdock build adam rms_norm --platform $(SYSTEM) --arch $(LEVEL) \
+		--into $(THERE)/wheels/opdock_cpu-*-any.whl
+	rm $(THERE)/wheels/opdock_cpu-*-any.whl
+	$(INSTALL_THERE) $(THERE)/wheels/*.whl
+	.venv/bin/python -m compileall -q $(THERE)/$(SITE)/opdock*/
+	cp tests/other_systems/launchers/$(SYSTEM) $(THERE)/bin/python-emulated
+	env -u PYTHONPATH $(CURDIR)/$(THERE)/bin/python-emulated -m pytest -p no:cacheprovider tests/other_systems
+
+.tools/windows-x86_64/.ready .tools/linux-aarch64/.ready: requirements/other-systems.txt | .venv/.dev
+	rm -rf $(THERE)
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(THERE) --channel conda-forge \
+		--platform $(SUBDIR) python=$(VERSION)
+	$(INSTALL_THERE) --compile-bytecode -r $<
+	touch $@
+
+.tools/windows-x86_64/stand_in/nvcuda.dll: $(addprefix tests/gpu/stand_ins/,cuda.cpp machine.h) \
+		$(wildcard tests/other_systems/unix_headers/*) .tools/windows-x86_64/.ready
+	mkdir -p $(@D)
+	x86_64-w64-mingw32-g++-win32 -std=c++17 -shared -static -o $@ $< \
+		-Itests/other_systems/unix_headers -Iplugins/sim/opdock_sim/emulator \
+		-I $$(dirname .venv/lib/*/site-packages/nvidia/*/include/cuda.h)
 
 soak: .venv/.dev hiprtc
 	.venv/bin/python tests/soak/kills.py
@@ -76,22 +126,25 @@ bench: .venv-cpu/.opdock .venv/.dev hiprtc
 		.venv-cpu/bin/python benchmarks/$$name.py || exit; \
 	done
 	.venv/bin/python benchmarks/flops.py
+	.venv/bin/python benchmarks/prebuilt.py
 	.venv/bin/python benchmarks/sim.py
 
 dist:
 	$(PYTHON) -m venv .venv-dist
-	.venv-dist/bin/pip install build hatchling
+	.venv-dist/bin/pip install build hatchling importlib-metadata ninja pluggy "ziglang>=0.17,<0.18"
 	rm -rf dist
 	for project in . $(PLUGINS); do \
 		OPDOCK_RELEASE=1 .venv-dist/bin/python -m build --no-isolation --outdir dist $$project || exit; \
 	done
+	.venv-dist/bin/pip install --no-deps --force-reinstall dist/opdock-*.whl dist/opdock_cpu-*-any.whl
+	.venv-dist/bin/opdock build $(OPS) --platform $(PLATFORM) --into dist/opdock_cpu-*-any.whl
 
 .venv/.opdock: $(PROJECTS)
 	$(PYTHON) -m venv .venv
 	.venv/bin/pip install $(EDITABLE) numpy
 	touch $@
 
-.venv/.dev: .venv/.opdock $(filter-out %/deepspeed.txt,$(wildcard requirements/*.txt))
+.venv/.dev: .venv/.opdock $(filter-out %/deepspeed.txt %/other-systems.txt,$(wildcard requirements/*.txt))
 	.venv/bin/pip install -r requirements/dev.txt
 	touch $@
 

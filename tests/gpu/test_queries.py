@@ -49,3 +49,21 @@ def test_a_library_that_hangs_is_passed_over(monkeypatch):
     assert (
         gpu.library_version(["a", "b"], lambda p: "1.2" if p == "b" else time.sleep(600)) == "1.2"
     )
+
+
+def test_on_macos_a_library_is_asked_in_an_interpreter_and_never_in_a_fork(site):
+    (site.folder / "reader.py").write_text(
+        "import os\ndef read(path): return '1.2' if path == 'b' else os.abort()"
+    )
+    done = site.run("""
+        import os, subprocess, sys, reader
+        from opdock import gpu
+        sys.platform, os.fork = "darwin", None
+        print(gpu.library_version(["a", "b"], reader.read))
+        try:
+            gpu._queries.in_child(lambda: 1)
+        except gpu.ChildFailed as error:
+            print(error)
+    """)
+    assert done.stdout.startswith("1.2\n")
+    assert "must be defined at the top of a module" in done.stdout

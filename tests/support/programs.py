@@ -107,6 +107,10 @@ def wait_for(condition, seconds=60):
 
 
 def is_running(pid):
+    if sys.platform != "linux":
+        import psutil
+
+        return psutil.pid_exists(pid)
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except OSError:
