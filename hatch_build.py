@@ -19,12 +19,10 @@ class Extras(MetadataHookInterface):
                 return f"opdock-{plugin}=={version}"
             return f"opdock-{plugin} @ {(root / 'plugins' / plugin).as_uri()}"
 
+        plugins, others = self.config["plugin-extras"], self.config["other-extras"]
         metadata["optional-dependencies"] = {
-            **{
-                extra: [requirement(plugin) for plugin in plugins]
-                for extra, plugins in self.config["plugin-extras"].items()
-            },
-            **self.config["other-extras"],
+            extra: [*map(requirement, plugins.get(extra, ())), *others.get(extra, ())]
+            for extra in {**plugins, **others}
         }
 
 

@@ -104,7 +104,7 @@ def test_with_a_platform_wheel_the_main_job_builds_nothing(python, checkout, tmp
     (core,), (pure,) = dist.glob("opdock-*.whl"), dist.glob("opdock_cpu-*.whl")
     words = ["--platform", _platforms.current(), "--arch", "baseline", "--into", pure]
     run(sys.executable, "-m", "opdock", "build", "adam", "grad_norm", *words)
-    install(python, "--find-links", dist, f"{core}[cpu]")
+    install(python, "--find-links", dist, f"{core}[compiler]")  # which brings cpu, and stays idle
     shutil.rmtree(checkout)
     job = f"{MAIN_JOB}print(*(opdock.ops.load(op).origin for op in ('adam', 'grad_norm')))"
     variables = {"PATH": "", "OPDOCK_CACHE_DIR": str(tmp_path / "cache")}
