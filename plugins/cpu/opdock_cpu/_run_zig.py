@@ -1,7 +1,7 @@
 """Runs `ZIG ARGUMENT...` as a C++ compiler. It is a build step, so it imports nothing of opdock.
 
-Before its first link for a system, zig compiles the runtime libraries that the link names: a
-minute's work for libc++, and two for MinGW's C runtime. So a link tries the fewest first.
+Before its first link for a system, zig compiles the runtime libraries that the link names. That
+takes about two minutes for libc++, and as long for MinGW's. So a link tries the fewest first.
 """
 
 import os
@@ -26,6 +26,8 @@ ___chkstk_ms:
     ret
 """
 _WINDOWS_OWN_RUNTIME = ("-nostdlib", "-Wl,--no-entry", "-lucrtbase")
+# In a linker's errors. The one for macOS leaves names mangled.
+_CXX_SYMBOL = re.compile(rb"std::|operator |typeinfo|__(cxa|cxx|gxx|dynamic_cast|Z)|_Unwind")
 
 
 def main(zig: str, *arguments: str) -> int:
@@ -33,11 +35,16 @@ def main(zig: str, *arguments: str) -> int:
     os.environ["ZIG_LOCAL_CACHE_DIR"] = own_folder
     if not _has_cache():
         os.environ["ZIG_GLOBAL_CACHE_DIR"] = own_folder
-    if "-shared" in arguments and "-c" not in arguments:
-        for extra in _quicker_links(arguments):
-            if not subprocess.run([zig, "cc", *arguments, *extra], capture_output=True).returncode:
-                return 0
-    return subprocess.call([zig, "c++", *arguments])
+    if "-shared" not in arguments or "-c" in arguments:
+        return subprocess.call([zig, "c++", *arguments])
+    for extra in _quicker_links(arguments):
+        link = subprocess.run([zig, "cc", *arguments, *extra], capture_output=True)
+        if link.returncode == 0:
+            return 0
+    if _CXX_SYMBOL.search(link.stderr):
+        return subprocess.call([zig, "c++", *arguments])
+    sys.stderr.buffer.write(link.stderr)
+    return link.returncode
 
 
 def _quicker_links(arguments: Sequence[str]) -> Iterator[Sequence[str]]:

@@ -78,6 +78,13 @@ def test_a_link_that_needs_the_cxx_library_is_made_again_with_it(tmp_path, monke
     assert [command[1] for command in commands] == ["c++"]
 
 
+def test_a_symbol_that_nothing_defines_is_named(tmp_path):
+    source = write_kernel(tmp_path)
+    source.write_text(f"int absent();{source.read_text()}".replace("VALUE", "absent()"))
+    with pytest.raises(opdock.BuildError, match="undefined symbol: absent"):
+        obtain(source)
+
+
 @pytest.mark.soak  # zig first compiles libc++
 def test_a_users_op_may_use_the_standard_library(tmp_path):
     source = write_kernel(tmp_path)
