@@ -25,7 +25,7 @@ _FIRST_STEP = {
     "opdock": "import opdock; opdock.optim.AdamW([p]).step()",
     "torch": "torch.optim.AdamW([p], fused=True).step()",
 }
-_ELEMENTS = 1 << 22  # few enough to stay near the caches, where a compiler's work shows
+_ELEMENTS = 1 << 24  # enough that the kernels, and not Python, take most of the time
 
 
 def start() -> None:
@@ -74,7 +74,7 @@ def kernels(name: str) -> list[float]:
     for case in cases(name, torch.device("cpu"), _ELEMENTS):
         run_with(rivals["prebuilt"], case.check)
         work = case.prepare().ours
-        timings = race({n: functools.partial(run_with, k, work) for n, k in rivals.items()}, 101)
+        timings = race({n: functools.partial(run_with, k, work) for n, k in rivals.items()}, 41)
         ratios.append(timings.ratio("prebuilt", to="gcc"))
         seconds = {n: timings.seconds(n) for n in rivals}
         show(f"{name}, {case.title}", seconds, _over_gcc(ratios[-1]))
