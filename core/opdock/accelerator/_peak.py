@@ -5,12 +5,11 @@ Sizes grow only while the work stays short, so a slow device takes no longer tha
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
-from torch import Tensor
 
 from opdock._torch_state import apart_from_the_program
 from opdock.errors import OpdockError
@@ -27,8 +26,6 @@ _PRODUCT_SECONDS, _COPY_SECONDS = 0.8, 0.2
 _MOST_RUNS = 30
 _COPIED_BYTES = 1 << 28  # with its target, more than the caches hold
 _SHARE_OF_MEMORY = 8  # no tensor takes more than this part of what is free
-
-Product = Callable[[Tensor, Tensor], Tensor]
 
 
 class Peak(NamedTuple):
@@ -59,7 +56,7 @@ def measure(accelerator: "Accelerator", dtype: torch.dtype) -> Peak:
 def _flops(accelerator: "Accelerator", dtype: torch.dtype, room: int) -> float:
     device, give_up = accelerator.device, time.monotonic() + _PRODUCT_SECONDS
     has_choice = device.type == "cpu" and dtype != torch.float64  # the others would round it
-    engines: Sequence[Product] = _products.usable(dtype) if has_choice else [torch.mm]
+    engines = _products.usable(dtype) if has_choice else [_products.TORCH]
     rates, best = dict.fromkeys(engines, 0.0), 0.0
     for side, following in zip(_SIDES, [*_SIDES[1:], math.inf], strict=True):
         # Not zeros, which draw less power, so that a GPU would run at a higher clock.

@@ -12,6 +12,7 @@ import opdock
 from opdock.errors import OpdockError
 
 _COMMANDS = {
+    "overview": "show in one screen what this machine has, and what opdock gains on it",
     "report": "show backends, devices, capabilities, toolchains and ops, and how to fix them",
     "build": "build ops ahead of time, into the cache or a bundle",
     "check": "check a backend's hooks, side effects and capabilities, and each op against torch",

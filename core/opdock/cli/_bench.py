@@ -5,7 +5,7 @@ import contextlib
 import gc
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -65,8 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
             f"there is no op {unknown[0]!r}.", fix=f"choose from {listing(op_names())}"
         )
     accelerator = opdock.get_accelerator(arguments.backend)
-    room = accelerator.available_memory() // _BYTES_FOR_AN_ELEMENT
-    elements = arguments.elements or min(_LARGEST, room or _LARGEST)
+    elements = arguments.elements or default_elements(accelerator)
     names = list(dict.fromkeys(arguments.ops or op_names()))
     device = accelerator.torch_device()
     titles = [case.title for name in names for case in cases(name, device, elements)]
@@ -75,10 +74,10 @@ def run(arguments: argparse.Namespace) -> int:
     facts = [f"{name}: {value}" for name, value in setting.items()]
 
     show = None if arguments.json else _start_table(facts, names, titles)
+    work = ((name, case) for name in names for case in cases(name, device, elements))
     results = []
-    serves_ops = registry.backend_for(accelerator.device_type) is accelerator.backend
-    with contextlib.nullcontext() if serves_ops else registry.routed(accelerator.backend):
-        for result in _results(accelerator, names, elements, arguments.rounds, len(titles)):
+    with serving_ops(accelerator):
+        for result in measure(accelerator, work, arguments.rounds, len(titles)):
             results.append(result)
             if show:
                 show(result)
@@ -91,6 +90,24 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def default_elements(accelerator: opdock.Accelerator) -> int:
+    return min(_LARGEST, accelerator.available_memory() // _BYTES_FOR_AN_ELEMENT or _LARGEST)
+
+
+def serving_ops(accelerator: opdock.Accelerator) -> contextlib.AbstractContextManager[None]:
+    """In this block its kernels run, even if another backend serves the same device type."""
+    serves = registry.backend_for(accelerator.device_type) is accelerator.backend
+    return contextlib.nullcontext() if serves else registry.routed(accelerator.backend)
+
+
+def timing_cells(result: Result) -> tuple[str, str, str]:
+    """Our time, torch's, and the speed-up."""
+    ours = f"{result['seconds'] * 1e3:.2f} ms"
+    if result["speedup"] is None:
+        return ours, "-", "-"
+    return ours, f"{result['torch_seconds'] * 1e3:.2f} ms", f"{result['speedup']:.2f}x"
+
+
 def _start_table(facts: list[str], names: list[str], titles: list[str]) -> Callable[[Result], None]:
     """Print the headings. Widths are fixed now, so that each row can follow as it is measured."""
     widest = [(name, "", "reference", *["1000.00 ms"] * 2, "", "") for name in names]
@@ -100,14 +117,8 @@ def _start_table(facts: list[str], names: list[str], titles: list[str]) -> Calla
         print(*table([row], right=(3, 4, 5, 6), sized_for=[_HEADINGS, *widest]), flush=True)
 
     def show(result: Result) -> None:
-        peer = ["-", "-"]
-        if result["speedup"] is not None:
-            peer = [f"{result['torch_seconds'] * 1e3:.2f} ms", f"{result['speedup']:.2f}x"]
-        ours, share = (
-            f"{result['seconds'] * 1e3:.2f} ms",
-            f"{result['share_of_copy_bandwidth']:.0%}",
-        )
-        print_row([result["op"], result["case"], result["origin"], ours, *peer, share])
+        share = f"{result['share_of_copy_bandwidth']:.0%}"
+        print_row([result["op"], result["case"], result["origin"], *timing_cells(result), share])
 
     print(*table([facts]), "", sep="\n")
     print_row(_HEADINGS)
@@ -129,21 +140,20 @@ def _draw(path: Path, facts: list[str], results: list[Result]) -> None:
         ) from error
 
 
-def _results(
-    accelerator: opdock.Accelerator, names: list[str], elements: int, rounds: int, total: int
+def measure(
+    accelerator: opdock.Accelerator, work: Iterable[tuple[str, Case]], rounds: int, total: int
 ) -> Iterator[Result]:
-    device, progress, done = accelerator.torch_device(), Progress("bench"), 0
-    for name in names:
-        loaded = accelerator.load_op(name, device)
-        for case in cases(name, device, elements):
-            done += 1
-            with progress, _first_use.put_off():
-                progress.show("running", f", case {done} of {total} ({name})")
-                case.check()
-                times = _time(accelerator, name, case, rounds)
-                gc.collect()  # optimizers and autograd graphs hold their tensors in cycles
-                accelerator.empty_cache()
-            yield {"op": name, "case": case.title, "origin": loaded.origin, **times}
+    """Check and then time each case. Its name is an op's, unless it runs a whole model."""
+    progress = Progress("bench")
+    for done, (name, case) in enumerate(work, 1):
+        with progress, _first_use.put_off():
+            progress.show("running", f", case {done} of {total} ({name})")
+            loaded = accelerator.load_op(name) if name in op_names() else None
+            case.check()
+            times = _time(accelerator, name, case, rounds)
+            gc.collect()  # optimizers and autograd graphs hold their tensors in cycles
+            accelerator.empty_cache()
+        yield {"op": name, "case": case.title, "origin": loaded and loaded.origin, **times}
 
 
 def _time(accelerator: opdock.Accelerator, op: str, case: Case, rounds: int) -> Result:
