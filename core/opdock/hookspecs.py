@@ -223,6 +223,8 @@ class Hooks:
         """Turn a target list, as typed, into targets that can be built. Runs in a probe.
 
         With None, give the default. `present` holds the visible devices' `arch`, if there are any.
+        Under `opdock build --platform P`, a CPU backend is asked for "P/LIST", where the list may
+        be empty. If it can build for that platform it answers "P/TARGET", as recipes then get it.
         """
 
     @hookspec(firstresult=True)

@@ -104,6 +104,9 @@ BREACHES = [
     ("gpu_driver", "no use_device", {"gpu_driver": lambda: HalfDriver(None)}),
     ("toolchains", "must be Toolchain", {"toolchains": ["gcc"]}),
     ("libraries", "ZeroDivisionError", {"libraries": lambda: 1 / 0}),
+    ("usage", "0 answer(s) for 1 device(s)", {"usage": []}),
+    ("usage", "from 0 to 100", {"usage": [opdock.Usage(utilization=250)]}),
+    ("usage", "without a reason and a next step", {"usage": [Unavailable(reason="lost")]}),
     ("find_library", "not its vendor's", {"find_library": Unavailable(reason="no", fix="none")}),
     (
         "extension_compiler",

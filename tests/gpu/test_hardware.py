@@ -32,6 +32,25 @@ def test_detection_agrees_with_torch_and_leaves_cuda_untouched(site):
     """)
 
 
+def test_the_management_library_reads_each_card_and_picking_starts_none(site):
+    site.run("""
+        import opdock, warnings
+        warnings.simplefilter("ignore")
+        acc = opdock.get_accelerator()
+        acc.pick_device(1 << 20)
+        import torch
+        assert not torch.cuda.is_initialized()
+        for device in acc.devices:
+            def free():
+                usages = opdock.registry.ask(acc.name, "opdock_usage", devices=acc.devices)
+                return usages[device.index].free_memory
+            if not device.shares_host_memory:
+                before = free()
+                held = torch.ones(1 << 30, dtype=torch.uint8, device=acc.torch_device(device))
+                assert before - free() >= held.nbytes
+    """)
+
+
 def test_every_device_from_a_new_thread_on_a_side_stream():
     def step(index):
         with torch.cuda.stream(torch.cuda.Stream(index)):

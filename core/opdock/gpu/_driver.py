@@ -3,11 +3,13 @@
 import contextlib
 import ctypes
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from opdock._locks import ForkSafeLock
 from opdock.errors import OpdockError
+
+if TYPE_CHECKING:  # every probe would pay for its import
+    from pathlib import Path
 
 THREADS = 256  # kThreads in opdock/device.h
 # Drivers copy a kernel's whole argument, whatever part of it is filled.
@@ -112,7 +114,7 @@ class Driver(Runtime):
 class Module:
     """One op's device code. It is loaded on a device when it is first needed there."""
 
-    def __init__(self, op: str, runtime: Runtime, path: Path) -> None:
+    def __init__(self, op: str, runtime: Runtime, path: "Path") -> None:
         self._op, self._runtime = op, runtime
         self.image = path.read_bytes()
         self._binaries: dict[int, Any] = {}
