@@ -70,11 +70,11 @@ void forward_tile(const Forward& a, Scratch scratch, const Queries& queries) {
   const Head v(p.v, queries.batch, queries.head / p.group(), p.value_size);
   const Transposed q_tile(scratch, p.size), out_tile(scratch, p.value_size);
   const Gathered k_tile(scratch, p.size), v_tile(scratch, p.value_size);
-  float *const scores = scratch.take(kTile * kStrip), *const maxima = scratch.take(kTile), *const sums = scratch.take(kTile);
+  float *const scores = scratch.take(kKeys * kStrip), *const maxima = scratch.take(kQueries), *const sums = scratch.take(kQueries);
 
   q_tile.read(Head(p.q, queries.batch, queries.head, p.size), queries.first, queries.count, float(p.scale));
   clear(out_tile.data, padded(queries.count) * out_tile.size);
-  for (int i = 0; i < kTile; ++i) maxima[i] = kLowest, sums[i] = 0;
+  for (int i = 0; i < kQueries; ++i) maxima[i] = kLowest, sums[i] = 0;
   Dropout dropout(p);
   dropout.set_queries(queries.index(p));
 
@@ -94,7 +94,7 @@ void forward_tile(const Forward& a, Scratch scratch, const Queries& queries) {
   }
 
   // A query with no key has a sum of 0, and any other of at least 1.
-  for (int i = 0; i < kTile; i += kPack) {
+  for (int i = 0; i < kQueries; i += kPack) {
     const Pack sum = get_pack(sums + i);
     put_pack(maxima + i, where_less(sum, 0.5f, 0.0f, get_pack(maxima + i) + log(sum)));
     put_pack(sums + i, where_less(sum, 0.5f, 0.0f, p.kept_weight() / sum));
@@ -103,25 +103,45 @@ void forward_tile(const Forward& a, Scratch scratch, const Queries& queries) {
   __builtin_memcpy(a.log_sums + queries.index(p), maxima, queries.count * sizeof(float));
 }
 
-// Turns scores into weights, and the weights' gradients into the scores'.
+// A tile's weights after dropout, and its scores' gradients. Each is [kKeys][kQueries].
+struct Factors {
+  float *weights, *grads;
+};
+
+OPDOCK_INLINE void put_rows(float* to, const Pack& pack) {
+  OPDOCK_UNROLL for (int k = 0; k < kVectors; ++k) put(to + k / 2 * kQueries + k % 2 * kLanes, pack.vectors[k]);
+}
+
+// Turns the gradients of a strip's weights into those of its scores, and fills its columns of `factors`.
 template <bool kDrops>
-__attribute__((noinline, flatten)) void differentiate(float* scores, float* grads, i64 seen, const float* log_sums, const float* dots,
-                                                      const Dropout& dropout, i64 strip) {
-  const Pack log_sum = get_for_queries(log_sums), dot = get_for_queries(dots);
-  for (i64 key = 0; key < seen; key += kRowsInPack) {
+__attribute__((noinline, flatten)) void differentiate(const float* scores, float* grads, Factors factors, i64 seen, i64 keys,
+                                                      const float* log_sums, const float* dots, const Dropout& dropout, i64 strip) {
+  const Pack log_sum = get_for_queries(log_sums + strip), dot = get_for_queries(dots + strip);
+  i64 key = 0;
+  for (; key < seen; key += kRowsInPack) {
     const Pack weights = fast_exp(get_pack(scores + key * kStrip) - log_sum);
     const Pack kept = kDrops ? only(dropout.kept(strip, key), weights) : weights;
-    put_pack(scores + key * kStrip, kept);
-    put_pack(grads + key * kStrip, kept * get_pack(grads + key * kStrip) - weights * dot);
+    const Pack grad = kept * get_pack(grads + key * kStrip) - weights * dot;
+    put_pack(grads + key * kStrip, grad);
+    put_rows(factors.weights + key * kQueries + strip, kept), put_rows(factors.grads + key * kQueries + strip, grad);
   }
+  for (key = seen; key < keys; ++key)
+    put_for_queries(factors.weights + key * kQueries + strip, filled(0)), put_for_queries(factors.grads + key * kQueries + strip, filled(0));
 }
 
 // Adds left[keys][queries] * right[queries][size] to the keys' rows, a run of neighbours at a time.
-void add_to_keys(const Strips& sums, const Keys& keys, const float* left, const Strips& right, i64 size, i64 queries) {
+void add_to_keys(const Strips& sums, const Keys& keys, const float* left, const Strips& right, i64 size, const Queries& queries) {
+  constexpr i64 kShortRun = 12;
+  const i64 seen_by_all = keys.seen_by(queries.first);
   for (i64 begin = 0, end; begin < keys.count; begin = end) {
-    for (end = begin + 1; end < keys.count && keys.rows[end] == keys.rows[end - 1] + 1;) ++end;
+    // Under the causal mask, a short run can leave out the queries before its first key.
+    const bool is_late = begin >= seen_by_all;
+    const i64 last = begin + 1 >= seen_by_all ? least(keys.count, begin + kShortRun) : seen_by_all;
+    const i64 skipped = is_late ? keys.rows[begin] - queries.first : 0;
+    for (end = begin + 1; end < last && keys.rows[end] == keys.rows[end - 1] + 1;) ++end;
     for (i64 column = 0; column < size; column += kStrip)
-      add_product(sums.at(keys.rows[begin], column), {left + begin * kTile, kTile, 1}, right.at(0, column), end - begin, queries);
+      add_product(sums.at(keys.rows[begin], column), {left + begin * kQueries + skipped, kQueries, 1}, right.at(skipped, column),
+                  end - begin, queries.count - skipped);
   }
 }
 
@@ -132,19 +152,20 @@ void backward_tile(const Backward& a, Scratch scratch, const Queries& queries, c
   const Head v(p.v, queries.batch, queries.head / p.group(), p.value_size);
   const Head grad(a.grad, queries.batch, queries.head, p.value_size), out(a.out, queries.batch, queries.head, p.value_size);
   const Transposed q_tile(scratch, p.size), grad_q_tile(scratch, p.size), grad_tile(scratch, p.value_size);
-  const Strips q_rows(scratch, kTile, p.size), grad_rows(scratch, kTile, p.value_size);
+  const Strips q_rows(scratch, kQueries, p.size), grad_rows(scratch, kQueries, p.value_size);
   const Gathered k_tile(scratch, p.size), v_tile(scratch, p.value_size);
-  float *const scores = scratch.take(kTile * kStrip), *const grads = scratch.take(kTile * kStrip);
-  float *const all_weights = scratch.take(kTile * kTile), *const all_grads = scratch.take(kTile * kTile);
-  float *const log_sums = scratch.take(kTile), *const dots = scratch.take(kTile);
+  float *const scores = scratch.take(kKeys * kStrip), *const grads = scratch.take(kKeys * kStrip);
+  const Factors factors{scratch.take(kKeys * kQueries), scratch.take(kKeys * kQueries)};
+  float *const log_sums = scratch.take(kQueries), *const dots = scratch.take(kQueries);
 
   q_tile.read(q, queries.first, queries.count, float(p.scale));
   q_rows.read(q, queries.first, queries.count, float(p.scale));
   grad_tile.read(grad, queries.first, queries.count, p.kept_weight());
   grad_rows.read(grad, queries.first, queries.count, p.kept_weight());
   clear(grad_q_tile.data, padded(queries.count) * grad_q_tile.size);
-  clear(log_sums, kTile), clear(dots, kTile);
+  clear(log_sums, kQueries), clear(dots, kQueries);
   for (i64 i = 0, row = queries.first; i < queries.count; ++i, ++row) {
+    out.prefetch(row + 8);
     Floats dot{};
     for (i64 column = 0; column < p.value_size; column += kLanes) dot = multiply_add(grad.read(row, column), out.read(row, column), dot);
     dots[i] = across_lanes(dot, Add{});
@@ -158,23 +179,20 @@ void backward_tile(const Backward& a, Scratch scratch, const Queries& queries, c
     dropout.set_keys(keys);
     for (i64 strip = 0; strip < queries.count; strip += kStrip) {
       const i64 seen = keys.seen_by(queries.first + strip + kStrip - 1);
+      if (!seen) continue;
       multiply(scores, k_tile.as_it_is(), q_tile.strip(strip), seen, p.size);
       multiply(grads, v_tile.as_it_is(), grad_tile.strip(strip), seen, p.value_size);
       mask_scores(scores, keys, seen, queries.first + strip);
-      (dropout ? differentiate<true> : differentiate<false>)(scores, grads, seen, log_sums + strip, dots + strip, dropout, strip);
+      (dropout ? differentiate<true> : differentiate<false>)(scores, grads, factors, seen, keys.count, log_sums, dots, dropout, strip);
       add_product(grad_q_tile.strip(strip), k_tile.transposed(), grads, p.size, seen);
-      for (i64 key = 0; key < keys.count; ++key) {
-        put_for_queries(all_weights + key * kTile + strip, key < seen ? get_for_queries(scores + key * kStrip) : filled(0));
-        put_for_queries(all_grads + key * kTile + strip, key < seen ? get_for_queries(grads + key * kStrip) : filled(0));
-      }
     }
-    add_to_keys(grad_v, keys, all_weights, grad_rows, p.value_size, queries.count);
-    add_to_keys(grad_k, keys, all_grads, q_rows, p.size, queries.count);
+    add_to_keys(grad_v, keys, factors.weights, grad_rows, p.value_size, queries);
+    add_to_keys(grad_k, keys, factors.grads, q_rows, p.size, queries);
   }
 
-  float* const factors = dots;
-  for (int i = 0; i < kTile; ++i) factors[i] = float(p.scale);
-  grad_q_tile.write(Head(a.grad_q, queries.batch, queries.head, p.size), queries.first, queries.count, factors);
+  float* const scales = dots;
+  for (int i = 0; i < kQueries; ++i) scales[i] = float(p.scale);
+  grad_q_tile.write(Head(a.grad_q, queries.batch, queries.head, p.size), queries.first, queries.count, scales);
 }
 
 void backward_part(const Backward& a, Scratch scratch, i64 batch, i64 key_head, i64 part) {

@@ -4,9 +4,8 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from attention.trials import assert_right, both_passes, inputs, masks
+from attention.trials import assert_right, both_passes, check_dropout, inputs
 from opdock import ops
-from opdock.ops._definition import definition
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.usefixtures("kernel_runs")]
 
@@ -39,11 +38,7 @@ def test_no_two_queries_keys_heads_or_calls_are_alike():
 
 @pytest.mark.parametrize("p", [1e-12, 0.3, 1.0])
 def test_both_passes_drop_what_the_reference_drops(p):
-    tensors = inputs(150, 171)
-    options = True, p, 0.25, *masks(*tensors[:2], 48).values(), torch.tensor(2**61 + 12345)
-    found = both_passes(lambda *x: torch.ops.opdock.attention(*x, *options)[0], tensors)
-    reference, exact = definition("attention").reference, [x.double() for x in tensors]
-    assert_right(found, both_passes(lambda *x: reference(*x, *options)[0], exact))
+    check_dropout(inputs(150, 171), p, 48)
 
 
 def test_it_follows_torchs_seed_on_any_number_of_threads(set_threads):

@@ -29,6 +29,7 @@ pytestmark = [pytest.mark.cpu_only, pytest.mark.usefixtures("kernel_runs")]
         (64, 64, 32, 8),
         (131, 65, 80, 80),
         (65, 200, 9, 5),
+        (300, 300, 4, 4),
     ],
 )
 def test_lengths_and_sizes_around_tiles(launches, queries, keys, size, value_size, causal, dtype):

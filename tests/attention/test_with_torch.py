@@ -102,6 +102,24 @@ def test_torch_serves_one_query_and_float64(launches, causal):
 
 
 @cpu_only
+def test_the_kernel_serves_where_torch_would_do_needless_work(launches):
+    tensors = inputs(256)
+    check(tensors)
+    check(inputs(), causal=True)
+    assert launches == []
+    check(tensors, causal=True)
+    check(tensors, causal=True, key_mask=masks(*tensors[:2], 16)["key_mask"])
+    check(inputs(256, value_size=24))
+    assert launches == BOTH_KERNELS * 3
+
+
+@cpu_only
+def test_torch_serves_16_bits_only_with_instructions_for_them(launches):
+    check(inputs(256, dtype=torch.bfloat16))
+    assert launches == ([] if opdock.get_accelerator("cpu").supports("bf16") else BOTH_KERNELS)
+
+
+@cpu_only
 def test_torch_serves_where_no_kernel_can_be_built(monkeypatch, launches):
     monkeypatch.setattr(ops.load("attention"), "kernel", definition("attention").reference)
     tensors = inputs()

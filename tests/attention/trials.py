@@ -5,6 +5,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from opdock import ops
+from opdock.ops._definition import definition
 
 BOTH_KERNELS = ["opdock_attention", "opdock_attention_backward"]
 
@@ -67,3 +68,18 @@ def assert_right(found, exact, dtype=torch.float32):
 def check(tensors, function=ops.attention, **options):
     exact = both_passes(torchs, [each.cpu().double() for each in tensors], **options)
     assert_right(both_passes(function, tensors, **options), exact, tensors[0].dtype)
+
+
+def check_dropout(tensors, p, block_size):
+    """Beside the reference, which draws the same numbers from a seed."""
+    options = True, p, 0.25, *masks(*tensors[:2], block_size).values(), torch.tensor(2**61 + 12345)
+    found = both_passes(lambda *x: torch.ops.opdock.attention(*x, *options)[0], tensors)
+    reference, exact = definition("attention").reference, [x.double() for x in tensors]
+    assert_right(found, both_passes(lambda *x: reference(*x, *options)[0], exact))
+
+
+def check_everything():
+    """Each path through the kernel, in three calls, which are small enough to go to torch."""
+    check_dropout(inputs(75, 90, 5, 19, heads=2, key_heads=1, batch=1), 0.3, 24)
+    check(inputs(131, size=32, heads=1, key_heads=1, batch=1, dtype=torch.bfloat16), causal=True)
+    check(inputs(9, 67, 17, heads=2, dtype=torch.float16))

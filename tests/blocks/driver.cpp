@@ -12,6 +12,8 @@
 #include "common/scaled_masked_softmax.cpp"
 #include "common/swiglu.cpp"
 
+#include "attention.cpp"
+
 static void take(void* to, u64 bytes) {
   if (std::fread(to, 1, bytes, stdin) != bytes) std::exit(0);
 }
@@ -32,7 +34,7 @@ static void call(void (*kernel)(const opdock::Threads*, const Launched*), const 
 int main() {
   for (;;) {
     char name[64], *data[16];
-    u64 count, regions, words[64], moved[64], start, sizes[16];
+    u64 count, regions, words[128], moved[128], start, sizes[16];
     take(name, sizeof name), take(&count, 8), take(&regions, 8), take(words, count * 8);
     std::memcpy(moved, words, count * 8);
     for (u64 r = 0; r < regions; ++r) {
@@ -48,6 +50,7 @@ int main() {
     OFFER_BOTH(opdock_bias_gelu_tanh);
     OFFER_BOTH(opdock_swiglu);
     OFFER_BOTH(opdock_scaled_masked_softmax);
+    OFFER_BOTH(opdock_attention);
     OFFER(opdock_rotary_embedding);
     for (u64 r = 0; r < regions; ++r) std::fwrite(data[r], 1, sizes[r], stdout), std::free(data[r]);
     std::fflush(stdout);

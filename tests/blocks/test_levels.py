@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import opdock
+from attention.trials import BOTH_KERNELS, check_everything
 from blocks.trials import OPS, WIDTHS, trial
 from opdock.build._inputs import INCLUDE_DIR
 from opdock.ops import _tensors
@@ -77,8 +78,14 @@ def drive(tmp_path, monkeypatch, launches):
                 )
                 for seed in range(len(WIDTHS)):
                     trial(op, seed)
+            assert len(launches) == 2 * len(OPS) * len(WIDTHS)
+            launches.clear()
+            library.image = (tmp_path / "driver").read_bytes()  # attention's types are recorded
+            kernel = bound(definition("attention"), library, "cpu")
+            monkeypatch.setattr(opdock.ops.load("attention"), "kernel", kernel)
+            check_everything()
+            assert launches == BOTH_KERNELS * 3
         assert process.returncode == 0
-        assert len(launches) == 2 * len(OPS) * len(WIDTHS)
 
     return run
 

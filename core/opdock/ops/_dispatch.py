@@ -30,7 +30,6 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _any_size = ContextVar("opdock_any_size", default=False)
-wants_kernels_at_any_size = _any_size.get
 _registered: dict[str, tuple[torch.library.Library, "Dispatcher"]] = {}
 
 
@@ -42,6 +41,10 @@ def kernels_at_any_size() -> Iterator[None]:
         yield
     finally:
         _any_size.reset(token)
+
+
+def wants_kernels_at_any_size() -> bool:
+    return _any_size.get()
 
 
 def is_traced() -> bool:

@@ -20,7 +20,7 @@ struct Problem {
   OPDOCK_INLINE float kept_weight() const { return dropout < 1 ? float(1 / (1 - dropout)) : 0.0f; }
 
   OPDOCK_INLINE i64 query_block() const { return block_mask ? least(block_size, queries) : queries; }
-  OPDOCK_INLINE i64 tiles_in_block() const { return steps(query_block(), kTile); }
+  OPDOCK_INLINE i64 tiles_in_block() const { return steps(query_block(), kQueries); }
   OPDOCK_INLINE i64 tiles() const { return steps(queries, query_block()) * tiles_in_block(); }
 };
 
@@ -30,8 +30,8 @@ struct Queries {
 
   OPDOCK_INLINE Queries(const Problem& p, i64 batch, i64 head, i64 tile) : batch(batch), head(head) {
     block = tile / p.tiles_in_block();
-    first = block * p.query_block() + tile % p.tiles_in_block() * kTile;
-    count = least(kTile, least((block + 1) * p.query_block(), p.queries) - first);
+    first = block * p.query_block() + tile % p.tiles_in_block() * kQueries;
+    count = least(kQueries, least((block + 1) * p.query_block(), p.queries) - first);
   }
 
   // Among the queries of all heads.
@@ -41,7 +41,7 @@ struct Queries {
 // Walks the keys that some query of a tile attends to, in order, a tile at a time.
 class Keys {
  public:
-  i64 rows[kTile];
+  i64 rows[kKeys];
   i64 count = 0;
 
   Keys(const Problem& p, const Queries& queries)
@@ -53,10 +53,10 @@ class Keys {
 
   bool advance() {
     i64 found = 0, key = next_;
-    while (key < end_ && found < kTile) {
+    while (key < end_ && found < kKeys) {
       const i64 stop = least(end_, (block_ + 1) * block_size_);
       if (blocks_ && !blocks_[block_]) key = stop;
-      for (; key < stop && found < kTile; ++key) {
+      for (; key < stop && found < kKeys; ++key) {
         rows[found] = key;
         found += !present_ || present_[key];
       }
@@ -68,8 +68,9 @@ class Keys {
 
   // How many of them this query sees.
   OPDOCK_INLINE i64 seen_by(i64 query) const {
+    if (causal_ && rows[0] > query) return 0;
     i64 seen = count;
-    while (causal_ && seen > 0 && rows[seen - 1] > query) --seen;
+    while (causal_ && rows[seen - 1] > query) --seen;
     return seen;
   }
 
@@ -132,7 +133,7 @@ class Dropout {
   OPDOCK_INLINE explicit operator bool() const { return is_on_; }
 
   OPDOCK_INLINE void set_queries(i64 first) {
-    for (int i = 0; is_on_ && i < kTile; ++i) queries_[i] = noise(u32(seed_), u32(first + i));
+    for (int i = 0; is_on_ && i < kQueries; ++i) queries_[i] = noise(u32(seed_), u32(first + i));
   }
 
   OPDOCK_INLINE void set_keys(const Keys& keys) {
@@ -155,7 +156,7 @@ class Dropout {
   bool is_on_;
   u64 seed_;
   i32 lowest_kept_;
-  u32 queries_[kTile], keys_[kTile] = {};
+  u32 queries_[kQueries], keys_[kKeys] = {};
 };
 
 OPDOCK_INLINE Pack only(const Pack& kept, const Pack& x) {

@@ -26,22 +26,19 @@ struct Left {
 
 template <int kRows, bool kAdds>
 OPDOCK_INLINE void multiply_rows(float* result, Left left, const float* right, i64 depth) {
-  Floats sums[kRows][2];
-  OPDOCK_UNROLL for (int row = 0; row < kRows; ++row) {
-    sums[row][0] = kAdds ? get(result + row * kStrip) : Floats{};
-    sums[row][1] = kAdds ? get(result + row * kStrip + kLanes) : Floats{};
-  }
-  for (; depth > 0; --depth, left.data += left.column_apart, right += kStrip) {
+  Floats sums[kRows][2] = {};
+  do {  // g++ would keep the sums on the stack around a loop that may not run
     const Floats low = get(right), high = get(right + kLanes);
     OPDOCK_UNROLL for (int row = 0; row < kRows; ++row) {
       const Floats factor = splat(left.data[row * left.row_apart]);
       sums[row][0] = multiply_add(factor, low, sums[row][0]);
       sums[row][1] = multiply_add(factor, high, sums[row][1]);
     }
-  }
-  OPDOCK_UNROLL for (int row = 0; row < kRows; ++row) {
-    put(result + row * kStrip, sums[row][0]);
-    put(result + row * kStrip + kLanes, sums[row][1]);
+    left.data += left.column_apart, right += kStrip;
+  } while (--depth);
+  OPDOCK_UNROLL for (int row = 0; row < kRows; ++row, result += kStrip) {
+    put(result, kAdds ? get(result) + sums[row][0] : sums[row][0]);
+    put(result + kLanes, kAdds ? get(result + kLanes) + sums[row][1] : sums[row][1]);
   }
 }
 
@@ -54,13 +51,13 @@ OPDOCK_INLINE void multiply_strip(float* result, Left left, const float* right, 
   for (; rows > 0; advance(1)) multiply_rows<1, kAdds>(result, left, right, depth);
 }
 
-// result[rows][kStrip] = left[rows][depth] * right[depth][kStrip]
-__attribute__((noinline)) inline void multiply(float* result, Left left, const float* right, i64 rows, i64 depth) {
+// result[rows][kStrip] = left[rows][depth] * right[depth][kStrip], for a depth of at least 1.
+__attribute__((noinline)) inline void multiply(float* result, const Left& left, const float* right, i64 rows, i64 depth) {
   multiply_strip<false>(result, left, right, rows, depth);
 }
 
 // The same, added to the result.
-__attribute__((noinline)) inline void add_product(float* result, Left left, const float* right, i64 rows, i64 depth) {
+__attribute__((noinline)) inline void add_product(float* result, const Left& left, const float* right, i64 rows, i64 depth) {
   multiply_strip<true>(result, left, right, rows, depth);
 }
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opdock import registry
 from opdock.ops import block_masks
 from opdock.ops._builtin import _attention_examples as _examples
 from opdock.ops._builtin import _attention_in_torch as _in_torch
@@ -23,7 +24,9 @@ from opdock.ops._tensors import NATIVE_DTYPES, check_strided
 
 __all__ = ["attention", "block_masks"]
 
-_TILE, _WIDEST_STRIP = 64, 32  # as in csrc/cpu/attention
+_QUERIES, _KEYS, _WIDEST_STRIP = 128, 64, 32  # as in csrc/cpu/attention
+# Below these, our vectors are part empty, or the call costs more than the kernel saves.
+_FEWEST_QUERIES, _FEWEST_MACS = 64, 2**23
 
 
 def attention(
@@ -55,7 +58,8 @@ def attention(
     _check_inputs(q, k, v, causal, dropout_p, key_mask, block_mask, block_size)
     scale = 1 / math.sqrt(q.size(3) or 1) if scale is None else _checks.number(scale, "scale")
     arguments = q, k, v, causal, dropout_p, scale, key_mask, block_mask, block_size
-    if not _has_kernel(q, v) or (q.is_cpu and _torch_is_faster(*arguments)):
+    is_dense, is_padded = q.is_cpu and not dropout_p and block_mask is None, key_mask is not None
+    if (is_dense and _torch_is_as_fast(q, k, v, causal, is_padded)) or not _has_kernel(q, v):
         return _in_torch.attention(*arguments)
     # From torch's generator, which checkpointing rewinds.
     seed = torch.randint(2**62, (), dtype=torch.int64, device=q.device) if dropout_p else None
@@ -79,22 +83,24 @@ def _has_kernel(q: Tensor, v: Tensor) -> bool:
     return kernel_for(OP, q.device) is not OP.reference
 
 
-def _torch_is_faster(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    causal: bool,
-    dropout_p: float,
-    scale: float,
-    key_mask: Maybe,
-    block_mask: Maybe,
-    block_size: int,
-) -> bool:
-    if dropout_p or block_mask is not None:
+def _torch_is_as_fast(q: Tensor, k: Tensor, v: Tensor, causal: bool, is_padded: bool) -> bool:
+    """On the CPU, with no dropout and no block mask. benchmarks/attention.py has the cases."""
+    is_compiling = torch.compiler.is_compiling()
+    if not is_compiling and wants_kernels_at_any_size():
         return False
-    if not torch.compiler.is_compiling() and wants_kernels_at_any_size():
+    if q.size(2) < _FEWEST_QUERIES or _macs(None, q, k, v) < _FEWEST_MACS:
+        return True
+    if q.size(3) != v.size(3) or (causal and is_padded):  # torch's memory would be quadratic
         return False
-    return q.size(2) < 16
+    if q.dtype != torch.float32:  # its products beat ours only with 16-bit instructions
+        return is_compiling or _has_instructions_for(q.dtype)
+    return not causal  # its larger tiles skip less
+
+
+def _has_instructions_for(dtype: torch.dtype) -> bool:
+    backend = registry.backend_for("cpu")
+    name = "bf16" if dtype == torch.bfloat16 else "fp16"
+    return backend is not None and backend.capabilities[0][name].support == "native"
 
 
 def _check_inputs(
@@ -214,7 +220,7 @@ def _problem(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Any, ...]:
 def _workers(q: Tensor, v: Tensor, count: int, rows: int) -> tuple[Tensor, int, int]:
     """`Workers` in the kernel. Each gets its tiles, and `rows` more rows of a key and a value."""
     width = sum(-(-each.size(3) // _WIDEST_STRIP) * _WIDEST_STRIP for each in (q, v))
-    floats = (4 * _TILE + rows) * width + 4 * _TILE * _TILE
+    floats = (3 * _QUERIES + _KEYS + rows) * width + 3 * _QUERIES * _KEYS
     return q.new_empty(count * floats, dtype=torch.float32), count, floats
 
 
@@ -234,7 +240,7 @@ def _native_backward(
     if not (q.numel() and v.numel()):
         return NotImplemented
     threads, key_heads = torch.get_num_threads(), k.size(0) * k.size(1)
-    parts = _parts(key_heads, q.size(1) // k.size(1) * -(-q.size(2) // _TILE), threads)
+    parts = _parts(key_heads, q.size(1) // k.size(1) * -(-q.size(2) // _QUERIES), threads)
     grad_q, *totals = _empty_gradients(grad, out, log_sums, q, k, v)
     sums = totals
     if parts > 1:
