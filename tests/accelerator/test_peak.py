@@ -12,11 +12,12 @@ from opdock.accelerator import _peak
 @pytest.fixture
 def machine(monkeypatch):
     """Gives the peak and the seconds that it took, where the CPU's engines have these FLOP/s."""
-    now, sides = [0.0], []
+    now, sides, start_up = [0.0], [], []
 
     def engine(rate):
         def multiply(a, b):
             sides.append(len(a))
+            now[0] += start_up.pop() if start_up else 0
             now[0] += 2 * a.size(0) * a.size(1) * b.size(1) / rate
 
         return multiply
@@ -24,7 +25,8 @@ def machine(monkeypatch):
     def copy(target, source):
         now[0] += (target.nbytes + source.nbytes) / 5e9
 
-    def measure(*rates, free=1 << 30):
+    def measure(*rates, free=1 << 30, first_call=0):
+        start_up.append(first_call)
         with monkeypatch.context() as patch:
             patch.setattr(_peak._products, "usable", lambda dtype: [*map(engine, rates)])
             patch.setattr(_peak, "values", lambda shape, *_: torch.empty(shape, device="meta"))
@@ -50,6 +52,10 @@ def test_fp64_is_not_measured_by_an_engine_that_rounds_to_fp32(monkeypatch):
     monkeypatch.setattr(_peak._products, "usable", lambda dtype: pytest.fail("it asked"))
     monkeypatch.setattr(_peak, "_SIDES", (64,))
     assert _peak._flops(opdock.get_accelerator("cpu"), torch.float64, 1 << 20) > 0
+
+
+def test_a_library_that_is_slow_to_start_does_not_cut_it_short(machine):
+    assert machine(1e14, free=80 << 30, first_call=3)[2] == 8192
 
 
 def test_its_matrices_leave_room_on_a_full_device(machine):

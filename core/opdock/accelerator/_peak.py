@@ -24,6 +24,7 @@ _SIDES = (128, 256, 512, 768, 1024, 1536, 2048, 4096, 8192)
 _LONGEST_PRODUCT = 0.08  # seconds
 _PRODUCT_SECONDS, _COPY_SECONDS = 0.8, 0.2
 _MOST_RUNS = 30
+_BRIEF = 0.01  # seconds; the time to launch a run shows in one that is shorter
 _COPIED_BYTES = 1 << 28  # with its target, more than the caches hold
 _SHARE_OF_MEMORY = 8  # no tensor takes more than this part of what is free
 
@@ -54,9 +55,12 @@ def measure(accelerator: "Accelerator", dtype: torch.dtype) -> Peak:
 
 
 def _flops(accelerator: "Accelerator", dtype: torch.dtype, room: int) -> float:
-    device, give_up = accelerator.device, time.monotonic() + _PRODUCT_SECONDS
+    device = accelerator.device
     has_choice = device.type == "cpu" and dtype != torch.float64  # the others would round it
     engines = _products.usable(dtype) if has_choice else [_products.TORCH]
+    first = values((_SIDES[0],) * 2, dtype, device, 0)
+    engines[0](first, first.t())  # a GPU's library takes long to start, which must not cut it short
+    give_up = time.monotonic() + _PRODUCT_SECONDS
     rates, best = dict.fromkeys(engines, 0.0), 0.0
     for side, following in zip(_SIDES, [*_SIDES[1:], math.inf], strict=True):
         # Not zeros, which draw less power, so that a GPU would run at a higher clock.
@@ -89,6 +93,8 @@ def _bandwidth(accelerator: "Accelerator", room: int) -> float:
 def _best_seconds(accelerator: "Accelerator", run: Callable[[], object], give_up: float) -> float:
     times = [_seconds(accelerator, run)]
     while len(times) < _MOST_RUNS and time.monotonic() + times[-1] < give_up:
+        if times[-1] < _BRIEF and accelerator.device_type != "cpu":
+            run()  # keeps the device busy while Python queues the timed run
         times.append(_seconds(accelerator, run))
     return min(times)
 
