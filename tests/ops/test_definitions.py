@@ -14,6 +14,7 @@ from support.programs import ROOT
 OPTIMIZER = "table, step, options", None
 NORM = "x, weight, bias, residual, eps", "grad, x, weight, grad_sum, eps, sums"
 ATTENTION = "q, k, v, causal, dropout_p, scale, key_mask, block_mask, block_size, seed"
+LOSS = "hidden, weight, labels, bias, ignore_index, label_smoothing, softcap, wanted"
 CALLABLES = {
     "adagrad": OPTIMIZER,
     "adam": OPTIMIZER,
@@ -23,6 +24,7 @@ CALLABLES = {
     "grad_norm": ("table", None),
     "lamb": OPTIMIZER,
     "layer_norm": NORM,
+    "linear_cross_entropy": (LOSS, f"grad, {LOSS}"),
     "lion": OPTIMIZER,
     "quantize": ("x, bits, group_size, symmetric, seed", None),
     "rms_norm": NORM,

@@ -37,6 +37,7 @@ if TYPE_CHECKING:  # which cannot follow the loop
     from opdock.ops._builtin.grad_norm import *
     from opdock.ops._builtin.lamb import *
     from opdock.ops._builtin.layer_norm import *
+    from opdock.ops._builtin.linear_cross_entropy import *
     from opdock.ops._builtin.lion import *
     from opdock.ops._builtin.quantize import *
     from opdock.ops._builtin.rms_norm import *

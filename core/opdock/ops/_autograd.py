@@ -53,3 +53,27 @@ def outside_transforms() -> contextlib.AbstractContextManager[Any]:
     if torch._C._are_functorch_transforms_active():
         return temporarily_clear_interpreter_stack()
     return contextlib.nullcontext()
+
+
+def keeps_graph() -> bool:
+    """In a backward pass: whether another may need the same saved tensors."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """None if autocast is off for its device."""
+    kind = tensor.device.type
+    is_on = (
+        kind != "meta" and torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    )
+    return torch.get_autocast_dtype(kind) if is_on else None
+
+
+def as_autocast_would(*tensors: Any) -> Sequence[Any]:
+    """The arguments of a matrix product, in the dtype that autocast gives torch's own."""
+    if (dtype := autocast_dtype(tensors[0])) is None:
+        return tensors
+    return [
+        each.to(dtype) if each is not None and each.dtype in _tensors.NATIVE_DTYPES else each
+        for each in tensors
+    ]

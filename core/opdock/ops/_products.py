@@ -8,7 +8,7 @@ import functools
 import math
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -26,8 +26,8 @@ LAYOUTS = {
     "weight's gradient": (True, False),
 }
 #: With less work than this, choosing would cost more than any engine could gain.
-LEAST_MACS = 1 << 21
-_LEAST_ROWS = 16  # fewer are bound by memory, which the measurement does not show
+LEAST_MACS = 1 << 23
+LEAST_ROWS = 16  # fewer are bound by memory, which the measurement does not show
 _TILE = 1 << 20  # elements of a result that malloc still reuses, and the cache still holds
 _MEASURED = (512, 768, 768)
 _LEAD = 1.1  # an engine must win by this much, or noise would decide
@@ -44,7 +44,8 @@ def _onednns(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(a, weight, bias, "none", [], "")  # type: ignore[no-any-return]
 
 
-class Engine(NamedTuple):
+@dataclass(frozen=True)
+class Engine:
     name: str
     run: Callable[[Tensor, Tensor, Tensor | None], Tensor]
     #: Multiplies 16-bit tensors in fp32, for processors that have no instructions for them.
@@ -96,7 +97,7 @@ def is_all_torch(dtype: torch.dtype) -> bool:
 
 
 def _engine_for(a: Tensor, b: Tensor) -> Engine:
-    if not a.is_cpu or min(a.shape) < _LEAST_ROWS or a.numel() * b.size(1) < LEAST_MACS:
+    if not a.is_cpu or min(a.shape) < LEAST_ROWS or a.numel() * b.size(1) < LEAST_MACS:
         return TORCH
     if is_traced():  # a FLOP counter knows torch's products
         return TORCH

@@ -1,0 +1,71 @@
+// The cross-entropy of some rows of logits, which it replaces with their gradient.
+#include <opdock/rows.h>
+
+OPDOCK_REVISION(1)
+
+using namespace opdock;
+
+struct CrossEntropy {
+  double smoothing, softcap;  // each is 0 if unused
+  i64 ignore_index, writes_gradient;
+  const i64* labels;
+  const float* scales;  // of each row's gradient, or null for 1
+  Matrix logits, bias;
+  float* losses;
+
+  OPDOCK_INLINE void operator()(const Row& row) const {
+    const i64 r = row.index, label = labels[r];
+    const Line line = logits[r];
+    const float cap = float(softcap), inverse_cap = cap ? 1 / cap : 0, spread = float(smoothing);
+    const auto scores = [&](At at) {
+      const Pack raw = bias ? at.load(line) + at.load(bias[0]) : at.load(line);
+      return cap ? tanh(raw * inverse_cap) * cap : raw;
+    };
+    const auto has_label = [&](At at) { return u64(label - at.column) < u64(at.count); };
+
+    Pack most = filled(-INFINITY), all = filled(0), labelled = filled(0);
+    row.each([&](At at) {
+      const Pack score = scores(at);
+      most = max(most, at.fill_tail(score, -INFINITY));
+      if (spread) all += at.fill_tail(score, 0);
+      if (has_label(at)) labelled = where_less(filled(0), at.one_hot(label), score, filled(0));
+    });
+    const float top = row.max(most), own = row.sum(labelled);
+    const float mean = spread ? row.sum(all) / float(row.width) : top;
+
+    Pack total = filled(0);
+    row.each([&](At at) { total += at.fill_tail(fast_exp(scores(at) - top), 0); });
+    const float sum = row.sum(total);
+    const bool is_ignored = label == ignore_index;
+    if (row.is_leader()) {
+      const float loss = logf(sum) + (1 - spread) * (top - own) + spread * (top - mean);
+      losses[r] = is_ignored ? 0.0f : u64(label) < u64(row.width) ? loss : NAN;
+    }
+    if (!writes_gradient) return;
+
+    const float scale = is_ignored ? 0.0f : scales ? scales[r] : 1.0f;
+    const float inverse_sum = 1 / sum, floor = spread / float(row.width);
+    row.each([&](At at) {
+      const Pack score = scores(at);
+      Pack gradient = fast_exp(score - top) * inverse_sum - floor;
+      if (has_label(at)) gradient -= at.one_hot(label) * (1 - spread);
+      if (cap) gradient *= 1.0f - (score * inverse_cap) * (score * inverse_cap);
+      at.store(line, gradient * scale);
+    });
+  }
+};
+
+// As `zero_`, but in huge pages: faulting in small ones would take a tenth of the op's time.
+struct Clear {
+  static constexpr bool kSplitsRows = true;
+  Matrix out;
+
+  OPDOCK_INLINE Results results() { return {&out}; }
+
+  OPDOCK_INLINE void operator()(const Row& row) const {
+    row.each([&](At at) { at.store(out[row.index], filled(0)); });
+  }
+};
+
+OPDOCK_ROWS(opdock_linear_cross_entropy, CrossEntropy)
+OPDOCK_ROWS(opdock_linear_cross_entropy_clear, Clear)
