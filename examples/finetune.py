@@ -1,7 +1,7 @@
-"""Fine-tune distilgpt2 twice from the same weights: with opdock's AdamW, and with torch's.
+"""Fine-tune distilgpt2 twice from the same weights: with opdock, and with torch alone.
 
     pip install transformers
-    python examples/finetune.py [--steps 20] [--text FILE]
+    python examples/finetune.py [--steps 20] [--length 256] [--text FILE]
 
 The default text is the Python language reference, which comes with the interpreter.
 """
@@ -27,7 +27,8 @@ class Run:
     """One model and optimizer, and the times of their steps."""
 
     def __init__(self, model: torch.nn.Module, with_opdock: bool) -> None:
-        self.model, self.with_opdock = model, with_opdock
+        self.model = opdock.optimize(model) if with_opdock else model
+        self.with_opdock = with_opdock
         self.optimizer = (
             opdock.optim.AdamW(model.parameters(), lr=5e-5, max_grad_norm=MAX_GRAD_NORM)
             if with_opdock
@@ -52,7 +53,7 @@ class Run:
         return float(loss.detach())
 
 
-def batches(text: str, steps: int, rows: int = 2, length: int = 64) -> torch.Tensor:
+def batches(text: str, steps: int, length: int, rows: int = 2) -> torch.Tensor:
     needed = steps * rows * length
     tokens = AutoTokenizer.from_pretrained(MODEL)(text, truncation=True, max_length=needed)
     if len(tokens.input_ids) < needed:
@@ -63,10 +64,13 @@ def batches(text: str, steps: int, rows: int = 2, length: int = 64) -> torch.Ten
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--length", type=int, default=256, help="tokens in each of 2 rows")
     parser.add_argument("--text", type=Path, help="a UTF-8 text file to train on")
     arguments = parser.parse_args()
     if arguments.steps < 2:
         parser.error("--steps must be at least 2, since the first step is not timed")
+    if not 2 <= arguments.length <= 1024:
+        parser.error("--length must be from 2 to 1024, which is the most that the model takes")
     try:
         text = (
             arguments.text.read_text("utf-8-sig") if arguments.text else "\n".join(topics.values())
@@ -77,21 +81,22 @@ def main() -> None:
     accelerator = opdock.get_accelerator()
     device = accelerator.set_device()
     print(f"{accelerator}, {accelerator.load_op('adam')}")
-    model = AutoModelForCausalLM.from_pretrained(MODEL).to(device).train()
+    # opdock's attention would drop other weights than torch's, and so give other losses.
+    model = AutoModelForCausalLM.from_pretrained(MODEL, attn_pdrop=0.0).to(device).train()
     ours, theirs = Run(copy.deepcopy(model), with_opdock=True), Run(model, with_opdock=False)
 
     print("step  opdock loss  torch loss")
     gaps = []
-    for step, batch in enumerate(batches(text, arguments.steps).to(device), 1):
+    for step, batch in enumerate(batches(text, arguments.steps, arguments.length).to(device), 1):
         our_loss, their_loss = ours.step(batch, step), theirs.step(batch, step)
         gaps.append(abs(our_loss - their_loss))
         print(f"{step:4}  {our_loss:11.5f}  {their_loss:10.5f}")
 
     print(f"largest difference in loss: {max(gaps):.1e}")
     for title, times in (("clip and update", "optimizer_seconds"), ("whole step", "step_seconds")):
-        # The first step also allocates the state and may build a kernel.
+        # The first step also allocates the state and may build kernels.
         a, b = (statistics.median(getattr(run, times)[1:]) * 1e3 for run in (ours, theirs))
-        print(f"{title}: opdock {a:.0f} ms, torch fused {b:.0f} ms ({b / a:.2f}x)")
+        print(f"{title}: opdock {a:.0f} ms, torch {b:.0f} ms ({b / a:.2f}x)")
     if not all(gap < TOLERANCE for gap in gaps):
         sys.exit(f"the losses differ by more than {TOLERANCE}")
 

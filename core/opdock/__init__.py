@@ -44,6 +44,7 @@ if TYPE_CHECKING:
         Usage,
         hookimpl,
     )
+    from opdock.nn._optimize import explain, optimize, unoptimize
     from opdock.ops._user import Op
     from opdock.registry import Backend, backends, register_backend
 
@@ -68,6 +69,7 @@ __all__ = [
     "Usage",
     "backends",
     "distributed",
+    "explain",
     "find_library",
     "flops",
     "get_accelerator",
@@ -80,10 +82,12 @@ __all__ = [
     "nn",
     "ops",
     "optim",
+    "optimize",
     "register_backend",
     "remote",
     "set_accelerator",
     "testing",
+    "unoptimize",
     "use_accelerator",
 ]
 
@@ -97,6 +101,7 @@ _HEAVY_NAMES = {
     "Op": "ops._user",
     "find_library": "extension._libraries",
     "load_extension": "extension._load",
+    **dict.fromkeys(("explain", "optimize", "unoptimize"), "nn._optimize"),
 }
 
 

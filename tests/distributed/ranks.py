@@ -28,15 +28,6 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 
-@pytest.fixture(scope="module")
-def mesh():
-    assert opdock.distributed.init() == opdock.distributed.init() == torch.device("cpu")
-    assert (dist.get_backend(), dist.get_world_size()) == ("gloo", 2)
-    yield init_device_mesh("cpu", (2,))
-    dist.barrier()
-    dist.destroy_process_group()
-
-
 @pytest.fixture(autouse=True)
 def _native_only(monkeypatch, mesh):
     monkeypatch.setattr(_step, "values_of", lambda *_: pytest.fail("a reference ran"))

@@ -26,7 +26,7 @@ def test_the_ranks_tests_pass_under_torchrun(tmp_path):
     command += ["-m", "pytest", "-xq", "--tb=short", "-p", "no:cacheprovider"]
     variables = {"GLOO_SOCKET_IFNAME": "lo", "SHARED_FOLDER": str(tmp_path), "OMP_NUM_THREADS": "1"}
     done = subprocess.run(
-        [*command, "tests/distributed/ranks.py"],
+        [*command, "tests/distributed/ranks.py", "tests/distributed/ranks_optimized.py"],
         env=os.environ | variables,
         cwd=ROOT,
         capture_output=True,

@@ -24,7 +24,7 @@ def test_the_example_fine_tunes_with_the_gpu_kernels_sources():
     variables = os.environ | {"OPDOCK_ACCELERATOR": "sim", "OPDOCK_REQUIRE_NATIVE": "1"}
     for name in ("OPDOCK_VERIFY", "USE_HUB_KERNELS"):
         variables.pop(name)
-    command = [sys.executable, ROOT / "examples/finetune.py", "--steps", "2"]
+    command = [sys.executable, ROOT / "examples/finetune.py", "--steps", "2", "--length", "8"]
     done = subprocess.run(command, env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "<LoadedOp adam for sim: " in done.stdout

@@ -1,0 +1,116 @@
+"""Tells what a module computes, by running a stand-in for it on small inputs.
+
+A stand-in has random float64 parameters on the CPU. So a check never touches the model, runs no
+kernel, works for sharded and meta models, and is not fooled by weights that are still 0 or 1.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from opdock import _signals
+from opdock._torch_state import RandomState
+from opdock.nn._optimize._swap import own_attributes
+from opdock.ops._examples import differentiated, values
+from opdock.ops._tensors import tensors_in
+
+_CPU = torch.device("cpu")
+_CONTAINERS = (list, dict, set)
+_TOLERANCE = 2e-5  # many modules compute in fp32, whatever they are given
+
+
+def draw(*shape: int, seed: int = 0) -> Tensor:
+    return values(shape, torch.float64, _CPU, seed)
+
+
+def inputs(width: int, scales: Sequence[float]) -> Iterator[Tensor]:
+    """Of each usual rank. Each row has its own scale, so that an epsilon or a clamp shows."""
+    column = torch.tensor(scales, dtype=torch.float64, device=_CPU).unsqueeze(1)
+    for leading in ((), (2,), (2, 3)):
+        yield (draw(*leading, len(scales), width, seed=len(leading)) + 0.5) * column
+
+
+def stand_in(module: Module, **children: Module) -> Module:
+    """A copy with no hooks, which shares nothing that its `forward` could change."""
+    made = object.__new__(type(module))
+    Module.__init__(made)
+    for name, value in own_attributes(module).items():
+        vars(made)[name] = copy.copy(value) if isinstance(value, _CONTAINERS) else value
+    for seed, (name, each) in enumerate(module._parameters.items(), 100):
+        made._parameters[name] = None if each is None else draw(*each.shape, seed=seed)  # type: ignore[assignment]
+    for name, child in module._modules.items():
+        is_copied = child is not None and name not in children
+        made._modules[name] = (
+            stand_in(module.get_submodule(name)) if is_copied else children.get(name)
+        )
+    return made
+
+
+def holds(module: Module, claim: Callable[[], bool]) -> bool:
+    """Whether a claim about a stand-in is true in both modes, with no chance and no side effect."""
+    random_state, before = RandomState([]), _state(module)
+    try:
+        for is_training in (True, False):
+            for each in module.modules():
+                each.training = is_training
+            if not claim():
+                return False
+    except Exception as error:  # it takes other arguments, so it is something else
+        _signals.reraise_if_from_handler(error)
+        return False
+    return _state(module) == before and not random_state.torch_has_drawn()
+
+
+def _state(module: Module) -> list[Any]:
+    return [
+        (name, id(value), isinstance(value, _CONTAINERS) and len(value))
+        for each in module.modules()
+        for name, value in own_attributes(each).items()
+    ]
+
+
+def agree(first: Callable[..., Any], second: Callable[..., Any], *arguments: Any) -> bool:
+    """In their results, and in the gradients of their arguments."""
+    ours, theirs = (tensors_in(differentiated(each, arguments)) for each in (first, second))
+    return len(ours) == len(theirs) and all(map(_are_close, ours, theirs))
+
+
+def _are_close(first: Tensor, second: Tensor) -> bool:
+    if first.shape != second.shape:
+        return False
+    first, second = first.detach().double(), second.detach().double()
+    size = second.abs().amax(-1, keepdim=True)
+    return bool(((first - second).abs() <= _TOLERANCE * size).all())
+
+
+def computes(module: Module, form: Callable[..., Any], samples: Sequence[Tensor]) -> bool:
+    """Whether `form(stand_in, x)` is the `forward` of a module that has no children."""
+    made = stand_in(module)
+    names = [name for name, each in made._parameters.items() if each is not None]
+    parameters = [made._parameters[name] for name in names]
+
+    def with_parameters(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(x: Tensor, *given: Any) -> Any:
+            made._parameters.update(zip(names, given, strict=True))
+            result = function(made, x.clone())
+            return result if isinstance(result, Tensor) else None
+
+        return call
+
+    pair = with_parameters(form), with_parameters(type(module).forward)
+    return holds(made, lambda: all(agree(*pair, x, *parameters) for x in samples))
+
+
+class Probe(Module):
+    """Stands in for a child, and hands its argument to a function."""
+
+    def __init__(self, answer: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.answer = answer
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.answer(x)
