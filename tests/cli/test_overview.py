@@ -26,7 +26,7 @@ def test_it_fits_one_screen_with_the_machine_and_a_gain_for_each_row(overview):
     assert opdock.get_accelerator().devices[0].name in out
     assert "1,500 GFLOP/s" in out
     timed = re.findall(r"^(\S+(?: \w+)?) +[\d.]+ ms +[\d.]+ ms +[\d.]+x ", out, re.MULTILINE)
-    assert timed == [label for label, _, _ in _overview._ROWS]
+    assert timed == [*(label for label, _, _ in _overview._ROWS), "optimize"]
 
 
 def test_a_wrong_kernel_is_not_shown_as_a_gain(overview, monkeypatch):
@@ -36,6 +36,17 @@ def test_a_wrong_kernel_is_not_shown_as_a_gain(overview, monkeypatch):
     monkeypatch.setattr(_overview, "_ROWS", [("quantize", "quantize", 0)])
     status, out, err = overview()
     assert (status, " ms" in out, "quantize gives wrong results" in err) == (1, False, True)
+
+
+def test_a_model_that_optimize_spoils_is_not_shown_as_a_gain(overview, monkeypatch):
+    def spoil(model):
+        model[0].norm1.eps = 0.01
+        return model
+
+    monkeypatch.setattr("opdock.testing._model_case.optimize", spoil)
+    monkeypatch.setattr(_overview, "_ROWS", [])
+    status, out, err = overview()
+    assert (status, " ms" in out, "optimize gives wrong results" in err) == (1, False, True)
 
 
 def test_a_reference_is_marked(overview, monkeypatch):

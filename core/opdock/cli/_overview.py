@@ -21,6 +21,7 @@ _ROWS = (
     ("quantize", "quantize", 0),
     ("attention", "attention", 0),
 )
+_MODEL = "optimize"  # the label of the last row, which is a whole model
 _ELEMENTS = 1 << 24
 _ROUNDS = 7
 _LAST_START = 40.0  # seconds; on a slow machine, later rows are left to `opdock bench`
@@ -83,13 +84,15 @@ def _peak(accelerator: opdock.Accelerator) -> str:
 def _print_gains(accelerator: opdock.Accelerator, last_start: float) -> None:
     from opdock.cli import _bench
     from opdock.testing._cases import cases
+    from opdock.testing._model_case import model_case
 
     device = accelerator.device
     elements = _bench.default_elements(accelerator)
     if device.type == "cpu":  # a GPU would finish these before Python had queued them
         elements = min(elements, _ELEMENTS)
     work = [(op, list(cases(op, device, elements))[index]) for _, op, index in _ROWS]
-    left = [label for label, _, _ in _ROWS]
+    work.append((_MODEL, model_case(device, elements)))
+    left = [*(label for label, _, _ in _ROWS), _MODEL]
     headings = ("", "opdock", "torch", "speed-up", "on")
     widest = [headings, *((label, "100.00 ms", "100.00 ms", "", "") for label in left)]
 
