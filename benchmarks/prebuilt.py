@@ -3,6 +3,7 @@
 `make bench` runs this. `start` runs only the first part, and ops' names only their kernels.
 """
 
+import ctypes
 import functools
 import os
 import statistics
@@ -25,6 +26,7 @@ _FIRST_STEP = {
     "opdock": "import opdock; opdock.optim.AdamW([p]).step()",
     "torch": "torch.optim.AdamW([p], fused=True).step()",
 }
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _ELEMENTS = 1 << 24  # enough that the kernels, and not Python, take most of the time
 
 
@@ -93,6 +95,9 @@ def main() -> None:
     if "start" in parts:
         start()
     os.environ["CXX"] = "g++"
+    # By default malloc gives results' pages back at random, and refaulting them hides the kernels.
+    ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20)
     if ratios := [ratio for name in parts if name != "start" for ratio in kernels(name)]:
         mean = statistics.geometric_mean(ratios)
         print(

@@ -25,7 +25,7 @@ __attribute__((noinline)) double exact_sum(const char* data, DType dtype, i64 co
   return sum;
 }
 
-// RowCachery is read as several far-apart streams, since one cannot keep enough reads in flight.
+// Memory is read as several far-apart streams, since one cannot keep enough reads in flight.
 constexpr int kStreams = 4;
 constexpr i64 kRun = 32 * kLanes;
 
@@ -33,6 +33,7 @@ constexpr i64 kRun = 32 * kLanes;
 OPDOCK_INLINE double sum_of_runs(const char* data, DType dtype, i64 apart) {
   Floats sums[kStreams] = {};
   Words any{};
+#pragma GCC unroll 4  // clang advances eight pointers in each turn
   for (i64 i = 0; i < kRun; i += kLanes) {
     OPDOCK_UNROLL for (int k = 0; k < kStreams; ++k) {
       prefetch(data, i + k * apart, dtype);

@@ -13,6 +13,8 @@ FLAGS = (
     *("-g0", "-UNDEBUG", "-fomit-frame-pointer", "-Wno-date-time"),  # these undo zig's own defaults
     *("-mllvm", "-inline-threshold=2000"),  # unlike gcc's, clang's `flatten` misses nested lambdas
 )
+# The kernels interleave independent vectors. To save registers, clang would run them one by one.
+_KEEP_ORDER = ("-mllvm", "-enable-misched=false")
 LINK_FLAGS = ("-O2", "-s")
 
 
@@ -36,5 +38,5 @@ def command(zig: str, platform: Platform) -> list[str]:
 def level_flags(platform: Platform, level: Level) -> list[str]:
     """zig has its own spelling of -march. On Arm, its baseline is the level's."""
     if platform.machine == "x86_64":
-        return ["+".join(["-mcpu=x86_64", *sorted(level.features)])]
+        return ["+".join(["-mcpu=x86_64", *sorted(level.features)]), *_KEEP_ORDER]
     return ["-mcpu=baseline", *(flag for flag in level.flags if flag.startswith("-D"))]
