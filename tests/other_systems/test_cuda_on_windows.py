@@ -25,16 +25,23 @@ def machine(site):
 
 
 def test_the_driver_gives_the_devices_and_loads_what_nvrtc_builds_once(machine):
+    # Users' names are in their paths, and need not be in the system's code page.
+    home = machine.folder / "Zoë & 李"
+    home.mkdir()
+    (home / "kernel.h").write_text('extern "C" __global__ void fill(int* x) { *x = 1; }')
+    (home / "fill.cu").write_text('#include "kernel.h"')
     code = """
-        import json, opdock
+        import json, os, opdock
         from opdock import build, registry
         from opdock.gpu._driver import Module
         chosen, backend = opdock.get_accelerator(), registry.backend("cuda")
-        sources = backend.kernels["grad_norm"]
-        request = build.Request(backend, "grad_norm", sources, chosen.devices[1])
+        sources = opdock.Sources(files=[os.environ["SOURCE"]])
+        request = build.Request(backend, "fill", sources, chosen.devices[1])
+        ours = build.Request(backend, "adam", backend.kernels["adam"], chosen.devices[1]).obtain()
         first, second = request.obtain(), request.obtain()
         driver = registry.ask("cuda", "opdock_gpu_driver", isolated=False)
-        module = Module("grad_norm", driver, second.path)
+        Module("adam", driver, ours.path).load(1)
+        module = Module("fill", driver, second.path)
         module.load(1)
         try:
             module.load(0)
@@ -43,7 +50,8 @@ def test_the_driver_gives_the_devices_and_loads_what_nvrtc_builds_once(machine):
         devices = [[each.name, each.arch] for each in chosen.devices]
         print(json.dumps([devices, first.toolchain, first.origin, second.origin, refusal]))
     """
-    devices, *built, refusal = json.loads(machine.run(code).stdout)
+    done = machine.run(code, SOURCE=home / "fill.cu", OPDOCK_CACHE_DIR=home / "cache")
+    devices, *built, refusal = json.loads(done.stdout)
     assert devices == [["Stand-in 0", "sm_86"], ["Stand-in 1", "sm_90"]]
     assert built == ["nvrtc 13.0", "built", "cached"]
     assert "error 209" in refusal  # a binary for another card

@@ -11,6 +11,15 @@ import sys
 from typing import Any
 
 
+def _encode(option: str) -> bytes:
+    if sys.platform == "win32" and option.startswith("-I") and not option.isascii():
+        # NVRTC opens headers in the legacy code page. A short name fits any, if the disk has them.
+        short = ctypes.create_unicode_buffer(1 << 15)
+        ctypes.WinDLL("kernel32").GetShortPathNameW(option[2:], short, len(short))
+        return f"-I{short.value or option[2:]}".encode("mbcs", "replace")
+    return os.fsencode(option)
+
+
 def main(library: str, preload: str, prefix: str, product: str, *rest: str) -> int:
     source, output, *options = rest
     if preload:  # found by name later, although its folder is on no search path
@@ -30,7 +39,7 @@ def main(library: str, preload: str, prefix: str, product: str, *rest: str) -> i
 
     with open(source, "rb") as file:
         text = file.read()
-    words = [os.fsencode(word) for word in (*options, f"-I{os.path.dirname(source)}")]
+    words = [_encode(word) for word in (*options, f"-I{os.path.dirname(source)}")]
     name = os.fsencode(os.path.basename(source))
     status = call("CreateProgram", ctypes.byref(program), text, name, 0, None, None)
     status = status or call(
