@@ -18,6 +18,8 @@ def is_forked() -> bool:
 
 def thread_ids() -> set[str] | None:
     """The ids of all threads, native ones included. None where the system does not list them."""
+    if sys.platform != "linux":
+        return None
     try:
         return set(os.listdir("/proc/self/task"))
     except OSError as error:
@@ -27,6 +29,8 @@ def thread_ids() -> set[str] | None:
 
 @functools.cache
 def _began_as_fork() -> bool:
+    if sys.platform != "linux":
+        return False
     try:
         with open("/proc/self/stat", "rb") as file:
             return bool(int(file.read().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC)

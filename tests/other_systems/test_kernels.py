@@ -83,7 +83,7 @@ def test_a_block_and_its_gradient_are_float64s():
     torch.testing.assert_close(ours, wanted, rtol=1e-4, atol=1e-4)
 
 
-def test_the_memory_figures_follow_what_is_allocated():
+def test_the_memory_figures_follow_what_is_allocated(caplog):
     cpu, size = opdock.get_accelerator("cpu"), 256 << 20
     before = cpu.memory_allocated()
     held = torch.ones(size // 4)
@@ -91,3 +91,13 @@ def test_the_memory_figures_follow_what_is_allocated():
     del held
     assert cpu.max_memory_allocated() > before + 0.9 * size
     assert 0 < opdock.host.available_memory() < opdock.host.total_memory()
+    cpu.reset_peak_memory_stats()
+    is_reset = cpu.max_memory_allocated() < before + 0.9 * size
+    assert is_reset != ("only Linux can reset" in caplog.text)
+
+
+@pytest.mark.skipif("sys.platform == 'linux'", reason="Linux builds them")
+def test_an_extension_is_refused_with_the_reason(tmp_path):
+    (tmp_path / "empty.cpp").touch()
+    with pytest.raises(opdock.BuildError, match="extensions are not built on"):
+        opdock.load_extension("empty", [tmp_path / "empty.cpp"])

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from opdock import host
+from opdock._log import warn_once
 from opdock.errors import OpdockError
 from opdock.host._limits import resident_memory
 
@@ -112,15 +113,14 @@ class HostRuntime:
         return _resident(peak=True)
 
     def reset_peak_memory_stats(self, index: int) -> None:
+        if sys.platform != "linux":  # no error: a script that is written for a GPU must still run
+            warn_once("only Linux can reset the CPU's peak memory, so it counts from the start")
+            return
         try:
             with open("/proc/self/clear_refs", "w", encoding="ascii") as file:
                 file.write("5")
         except OSError as error:
-            raise OpdockError(
-                "this system cannot reset the peak.",
-                found=str(error) if sys.platform == "linux" else "only Linux can, for the CPU",
-                fix="measure in a new process, or compare the peak before and after",
-            ) from error
+            raise OpdockError("this system cannot reset the peak.", found=str(error)) from error
 
     def empty_cache(self) -> None:
         pass

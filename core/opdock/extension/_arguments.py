@@ -1,6 +1,7 @@
 """A call's arguments, checked, with every path made absolute."""
 
 import os
+import platform
 from collections.abc import Iterable
 from typing import Literal
 
@@ -119,5 +120,5 @@ def _processor(flags: list[str]) -> str:
             first = file.read(1 << 14).partition("\n\n")[0].splitlines()
     except OSError as error:
         _signals.reraise_if_from_handler(error)
-        return os.uname().nodename
+        return platform.node()
     return "\n".join(line for line in first if line.startswith(("flags", "Features")))

@@ -8,6 +8,7 @@ import hashlib
 import importlib.machinery
 import json
 import os
+import platform
 import shutil
 import sys
 from collections.abc import Iterable
@@ -50,7 +51,7 @@ class CallIndex:
         self.cache = cache
         self._folders = _dependencies.own_folders(extension.own_files(), extension.own_folders())
         installed = opdock.__version__, torch_identity(), TORCH_FOLDER, sys.prefix
-        facts = vars(extension), content, installed, python_identity(), os.uname().machine
+        facts = vars(extension), content, installed, python_identity(), platform.machine()
         key = hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
         self._entry = _cache.op_folder(cache, "extension", "receipts", extension.name) / key
 

@@ -44,9 +44,9 @@ def obtain(
 def _plan(extension: Extension, libraries: list[Library]) -> BuildPlan:
     needs = _needs.of(extension)
     host_standard = _needs.standard(extension, extension.flags, needs)
+    host = _compilers.for_host(extension, host_standard)
     if needs.python:
         _needs.check_python_headers(extension)
-    host = _compilers.for_host(extension, host_standard)
     if extension.language is None:
         return BuildPlan(extension, needs, host, None, libraries, extension.link_flags)
     standard = _needs.standard(extension, extension.device_flags, needs)

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import sys
 from pathlib import Path
 
 from opdock import _signals
@@ -30,6 +31,8 @@ def kernel_sources(folder: str) -> dict[str, Sources]:
 
 def mapped_library(name: str) -> str | None:
     """The file behind a library that this process has loaded, given the start of its name."""
+    if sys.platform != "linux":
+        return None
     try:
         with open("/proc/self/maps", "rb") as maps:
             paths = (os.fsdecode(line.rstrip(b"\n").split(None, 5)[-1]) for line in maps)

@@ -43,6 +43,8 @@ def read_figures(*path: str) -> dict[str, int]:
 
 def _cgroup_folders(controller: str) -> Iterator[str]:
     """This process's cgroups and their ancestors. A container sees its own as the root."""
+    if sys.platform != "linux":
+        return
     for line in _read(PROC, "self/cgroup").splitlines():
         controllers, _, path = line.partition(":")[2].partition(":")
         if controllers and controller not in controllers.split(","):

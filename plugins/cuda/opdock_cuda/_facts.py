@@ -1,6 +1,7 @@
 """What each compute capability can do, and the versions of the libraries that torch brings."""
 
 import ctypes
+import sys
 
 from opdock import Capability, Device, gpu, hookimpl, host
 from opdock_cuda._targets import number_of
@@ -44,7 +45,7 @@ def opdock_libraries() -> dict[str, str]:
     found = {}
     for name, soname, read in (
         ("nccl", "libnccl.so.2", _nccl),
-        ("cudnn", "libcudnn.so.9", _cudnn),
+        ("cudnn", "cudnn64_9.dll" if sys.platform == "win32" else "libcudnn.so.9", _cudnn),
     ):
         places = (
             f"{folder}/{soname}" for folder in (f"../nvidia/{name}/lib", "../nvidia/cu*/lib", "lib")
