@@ -9,18 +9,18 @@ SIM_KERNELS := tests/optim/test_devices.py tests/gpu/test_trials.py tests/ops/te
 	tests/ops/test_launch.py tests/kit
 ON_SIM := tests/sim tests/accelerator/test_runtime.py tests/optim tests/blocks tests/quantize tests/io \
 	tests/flops tests/ops/test_ops.py tests/ops/test_launch.py tests/ops/test_repeated_calls.py \
-	tests/ops/test_first_use.py tests/gpu/test_trials.py tests/kit
+	tests/ops/test_first_use.py tests/gpu/test_trials.py tests/kit tests/attention
 CPU_TORCH := torch==2.13.0
 # For `make dist`: the platform wheels to build, and their ops if not all.
 PLATFORM ?= all
 OPS ?=
 
-.PHONY: run test test-sim test-cpu-torch test-windows test-arm test-gpu soak hiprtc hip-clang lint bench dist
+.PHONY: run test test-sim test-cpu-torch test-windows test-arm test-gpu soak hiprtc hip-clang \
+	lint bench dist
 
-# Install, report, then build, check and time the ops.
+# Install, then show what this machine has and what opdock gains on it.
 run: .venv/.opdock
-	.venv/bin/opdock report
-	.venv/bin/opdock bench
+	.venv/bin/opdock overview
 
 test: .venv/.dev $(if $(shell command -v micromamba),hiprtc hip-clang)
 	.venv/bin/python $(BYTECODE)
@@ -122,7 +122,7 @@ bench: .venv-cpu/.opdock .venv/.dev hiprtc
 	.venv-cpu/bin/python $(BYTECODE)
 	CUDA_HOME=$$(echo $(CURDIR)/.venv/lib/*/site-packages/nvidia/cu[0-9]*) ROCM_PATH=$(CURDIR)/.tools/hip \
 		.venv-cpu/bin/python benchmarks/adam.py
-	for name in calls optimizers blocks quantize flatten tensor_io extensions deepspeed_start; do \
+	for name in calls optimizers blocks attention quantize flatten tensor_io extensions deepspeed_start; do \
 		.venv-cpu/bin/python benchmarks/$$name.py || exit; \
 	done
 	.venv/bin/python benchmarks/flops.py

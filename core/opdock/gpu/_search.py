@@ -3,7 +3,6 @@
 import glob
 import os
 import sys
-from pathlib import Path
 
 from opdock import _signals
 from opdock.hookspecs import Sources
@@ -22,11 +21,15 @@ def kernel_sources(folder: str) -> dict[str, Sources]:
     """
     folder = os.path.realpath(folder)
     found = {
-        Path(path).stem: Sources(files=[path], include_dirs=[folder])
+        _stem(path): Sources(files=[path], include_dirs=[folder])
         for path in find_files(folder, "common/*.cpp")
     }
-    found |= {Path(path).stem: Sources(files=[path]) for path in find_files(folder, "*.cu")}
+    found |= {_stem(path): Sources(files=[path]) for path in find_files(folder, "*.cu")}
     return dict(sorted(found.items()))
+
+
+def _stem(path: str) -> str:
+    return os.path.splitext(os.path.basename(path))[0]  # pathlib is slow to import in a probe
 
 
 def mapped_library(name: str) -> str | None:
