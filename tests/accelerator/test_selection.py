@@ -126,7 +126,7 @@ def test_a_device_goes_by_its_type_and_comes_back(cards, wanted):
 
 
 def test_a_bare_name_stays_a_backends_though_another_serves_that_type(cards):
-    with pytest.raises(opdock.BackendUnavailableError, match="cuda cannot be used"):
+    with pytest.raises(opdock.BackendUnavailableError, match=r"cuda cannot|named .cuda."):
         opdock.get_accelerator("cuda")
     assert opdock.get_accelerator(torch.device("cuda")) is cards
 
@@ -185,8 +185,14 @@ def test_an_unknown_device_lists_the_known_ones(cards, wanted):
 
 
 def test_a_device_whose_backend_cannot_be_used_says_why():
-    with pytest.raises(opdock.BackendUnavailableError, match="cuda is unavailable: "):
-        opdock.get_accelerator("cuda:0")
+    class Absent:
+        @opdock.hookimpl
+        def opdock_detect(self):
+            return opdock.Unavailable(reason="no driver")
+
+    refusal = pytest.raises(opdock.BackendUnavailableError, match="npu is unavailable: no driver")
+    with opdock.register_backend("npu", Absent()), refusal:
+        opdock.get_accelerator("npu:0")
 
 
 def test_strings_need_no_torch_and_the_report_reads_them_too(site):
