@@ -33,14 +33,14 @@ OPDOCK_INLINE void measure_strides(const Maths maths, const Piece<Maths>& piece,
   constexpr i64 kRun = 32 * kLanes;
   const i64 section = count / kSections, second = kSections == 2 ? section : kLanes;
   for (i64 run = 0; run < section; run += kRun) {
-    Squares sums[2] = {};
+    Squares sums{};  // one for both sections: a second would not fit AVX2's registers
     for (i64 i = run; i < section && i < run + kRun; i += kStride / kSections) {
       OPDOCK_UNROLL for (int k = 0; k < 2; ++k) {
         prefetch_row(piece, i + k * second);
-        add_squares(maths, piece, i + k * second, kLanes, sums[k]);
+        add_squares(maths, piece, i + k * second, kLanes, sums);
       }
     }
-    add_lanes({sums[0].param + sums[1].param, sums[0].direction + sums[1].direction}, totals);
+    add_lanes(sums, totals);
   }
 }
 

@@ -100,7 +100,7 @@ OPDOCK_INLINE Words lane_indices() {
 // Fetches ahead across page boundaries, where the hardware's prefetcher stops. It never faults.
 OPDOCK_INLINE void prefetch(const char* data, i64 index, DType dtype) {
   constexpr u64 kAhead = kLanes == 16 ? 1024 : 384;
-  __builtin_prefetch(reinterpret_cast<const char*>(u64(data) + index * size_of(dtype) + kAhead));
+  __builtin_prefetch(data + index * size_of(dtype) + kAhead);
 }
 
 // Reads elements [index, index + kLanes). Addresses need no alignment.
