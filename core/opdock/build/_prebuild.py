@@ -51,7 +51,7 @@ def plan(
         )
     # Device code is the same under every host.
     is_host = backend.detection and backend.detection.device_type == "cpu"
-    lists = [f"{each}/{targets or ''}" for each in platforms if is_host]
+    lists: list[str | None] = [f"{each}/{targets or ''}" for each in platforms if is_host]
     chosen = [target for each in lists or [targets] for target in _targets(backend, each)]
     requests = []
     for op in dict.fromkeys(ops or sources):
