@@ -70,11 +70,11 @@ def compare(work: Work, dtype: torch.dtype) -> None:
         torch.randn(work.batch, work.length, heads, SIZE, dtype=dtype).transpose(1, 2)
         for heads in (work.heads, key_heads, key_heads, work.heads)
     )
-    q, _, _ = (each.requires_grad_() for each in tensors)
+    q, k, v = (each.requires_grad_() for each in tensors)
     ours, theirs = options(work, q)
     torch.testing.assert_close(
-        ops.attention(*tensors, **ours),  # type: ignore[misc]
-        scaled_dot_product_attention(*tensors, **theirs),
+        ops.attention(q, k, v, **ours),
+        scaled_dot_product_attention(q, k, v, **theirs),
         rtol=0,
         atol=max(1e-5, 4 * torch.finfo(dtype).eps),
     )
