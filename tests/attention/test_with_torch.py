@@ -18,9 +18,10 @@ from attention.trials import (
     torchs,
 )
 from opdock import ops
-from opdock.ops._builtin._attention_in_torch import flex_mask
+from opdock.ops._builtin import _attention_in_torch
 from opdock.ops._definition import definition
 from support.devices import GPUS
+from support.manual import code_blocks
 
 cpu_only = pytest.mark.cpu_only
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.(script|trace)")  # torch's own
@@ -145,9 +146,27 @@ def test_torch_serves_a_gpu_in_silence(monkeypatch, caplog, device):
 def test_flex_attentions_mask_is_ours_and_skips_all_that_it_can(causal, block_size):
     q, k, v = inputs(300, 390)
     given = masks(q, k, block_size)
-    mask = flex_mask(q, k, causal, *given.values())
+    mask = _attention_in_torch.flex_mask(q, k, causal, *given.values())
     found = flex_attention(q, k, v, block_mask=mask, enable_gqa=True)
     assert_right([found], [torchs(q.double(), k.double(), v.double(), causal=causal, **given)])
     blocks_alone = dense_mask(q, k, block_mask=given["block_mask"], block_size=block_size)
     needed = torch.nn.functional.max_pool2d(blocks_alone.float(), 128, ceil_mode=True).bool()
     assert torch.equal(mask.to_dense().bool(), needed.tril() if causal else needed)
+
+
+@cpu_only
+def test_a_flex_attention_that_fails_costs_only_speed(monkeypatch, caplog):
+    """It is sent to the CPU, where it has no backward pass."""
+    monkeypatch.setattr(ops.load("attention"), "kernel", definition("attention").reference)
+    monkeypatch.setattr(_attention_in_torch, "_flex_serves", lambda q, v: True)
+    monkeypatch.setattr(_attention_in_torch, "_refused", set())
+    tensors = inputs()
+    for _ in range(2):
+        check(tensors, **masks(*tensors[:2], 16))
+    assert sum("since FlexAttention failed" in each for each in caplog.messages) == 1
+
+
+@cpu_only
+def test_the_manuals_examples_run(launches):
+    exec("\n".join(code_blocks("attention", "python")), {})
+    assert launches.count("opdock_attention") == 3

@@ -7,13 +7,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from opdock import registry
+from opdock import _signals, registry
+from opdock._log import warn_once
+from opdock._text import describe_exception
 from opdock.ops._builtin._attention_reference import allowed, for_each_head
 from opdock.ops._builtin._blocks import Maybe
 from opdock.ops._tensors import NATIVE_DTYPES, is_plain
 
 _FLEX_BLOCK = 128  # its kernels' tiles must divide a block, and they are up to this large
 _FLEX_SIZES = (16, 32, 64, 128, 256)  # of a head
+
+_refused: set[tuple[torch.device, torch.dtype, int, int]] = set()
 
 
 def attention(
@@ -28,8 +32,9 @@ def attention(
     block_size: int,
 ) -> Tensor:
     if block_mask is not None and not dropout_p and _flex_serves(q, v):
-        mask = flex_mask(q, k, causal, key_mask, block_mask, block_size)
-        return _compiled_flex()(q, k, v, block_mask=mask, scale=scale, enable_gqa=True)  # type: ignore[no-any-return]
+        out = _flex(q, k, v, scale, causal, key_mask, block_mask, block_size)
+        if out is not None:
+            return out
     dense = None
     if key_mask is not None or block_mask is not None:
         dense, causal = allowed(q, k, causal, key_mask, block_mask, block_size), False
@@ -50,6 +55,24 @@ def _flex_serves(q: Tensor, v: Tensor) -> bool:
         return False
     backend = registry.backend_for(q.device.type)
     return backend is not None and registry.claims(backend, "triton", q.device.type, q.device.index)
+
+
+def _flex(q: Tensor, k: Tensor, v: Tensor, scale: float, *masks: Any) -> Maybe:
+    """None if it cannot be compiled, as when a card has too little shared memory for the size."""
+    kind = q.device, q.dtype, q.size(3), v.size(3)
+    if kind in _refused:
+        return None
+    try:
+        mask = flex_mask(q, k, *masks)
+        return _compiled_flex()(q, k, v, block_mask=mask, scale=scale, enable_gqa=True)  # type: ignore[no-any-return]
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, ValueError, TypeError) as error:
+        _signals.reraise_if_from_handler(error)
+        _refused.add(kind)
+        cause = describe_exception(error)
+        warn_once(f"attention on {q.device} skips no blocks, since FlexAttention failed: {cause}")
+        return None
 
 
 @functools.cache
