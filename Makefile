@@ -9,7 +9,8 @@ SIM_KERNELS := tests/optim/test_devices.py tests/gpu/test_trials.py tests/ops/te
 	tests/ops/test_launch.py tests/kit
 ON_SIM := tests/sim tests/accelerator/test_runtime.py tests/optim tests/blocks tests/quantize tests/io \
 	tests/flops tests/ops/test_ops.py tests/ops/test_launch.py tests/ops/test_repeated_calls.py \
-	tests/ops/test_first_use.py tests/gpu/test_trials.py tests/kit tests/attention
+	tests/ops/test_first_use.py tests/gpu/test_trials.py tests/kit tests/attention \
+	tests/optimize/test_families.py tests/optimize/test_logits.py
 CPU_TORCH := torch==2.13.0
 # For `make dist`: the platform wheels to build, and their ops if not all.
 PLATFORM ?= all
@@ -126,6 +127,7 @@ bench: .venv-cpu/.opdock .venv/.dev hiprtc
 		.venv-cpu/bin/python benchmarks/$$name.py || exit; \
 	done
 	.venv/bin/python benchmarks/flops.py
+	.venv/bin/python benchmarks/models.py
 	.venv/bin/python benchmarks/prebuilt.py
 	.venv/bin/python benchmarks/sim.py
 
