@@ -134,6 +134,18 @@ def test_a_gated_layer_is_told_by_what_it_computes(launches, model, is_fused):
     assert ("opdock_swiglu" in launches) == is_fused
 
 
+def test_a_gated_layer_does_not_keep_its_product():
+    def kept_elements(model):
+        saved = {}
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda x: saved.setdefault(x.data_ptr(), x), lambda x: x
+        ):
+            model(torch.randn(1000, 16))
+        return sum(each.numel() for each in saved.values() if len(each) == 1000)
+
+    assert [kept_elements(each) // 1000 for each in pair(Gated(swiglu))] == [16 + 48, 16 + 96]
+
+
 def test_a_bias_moves_into_the_gelu_unless_a_hook_would_miss_it(monkeypatch):
     biases, seen, bias_gelu = [], [], ops.bias_gelu
     monkeypatch.setattr(

@@ -1,5 +1,6 @@
 """`torch.nn.functional.linear` on the fastest products, for plain tensors in eager mode."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,34 +22,56 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return functional.linear(x, weight, bias)
     if _products.is_all_torch(_autograd.autocast_dtype(x) or x.dtype):
         return functional.linear(x, weight, bias)
-    x, weight, bias = _autograd.as_autocast_would(x, weight, bias)
-    if any(
-        each.dtype != x.dtype or not each.is_cpu for each in _tensors.tensors_in([weight, bias])
-    ):
+    return _apply(x, weight, bias, None, ())
+
+
+def linear_of(
+    make: Callable[..., Tensor], sources: Sequence[Tensor], weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    """The layer's input is `make(*sources)`, which the backward pass makes again."""
+    x = make(*sources)
+    if not (weight.requires_grad and x.requires_grad and x.numel()):
+        return linear(x, weight, bias)
+    return _apply(x, weight, bias, make, sources)
+
+
+def _apply(
+    x: Tensor, weight: Tensor, bias: Tensor | None, make: Any, sources: Sequence[Tensor]
+) -> Tensor:
+    x, weight, bias = factors = _autograd.as_autocast_would(x, weight, bias)
+    if len({(each.dtype, each.device) for each in _tensors.tensors_in(factors)}) > 1:
         return functional.linear(x, weight, bias)  # for its error
-    rows: Tensor = _Linear.apply(x.reshape(-1, x.size(-1)), weight, bias)
+    rows = _Linear.apply(x.reshape(-1, x.size(-1)), weight, bias, make, *sources)
     # As in torch, the result is no view: writing to one would drop the hooks that FSDP puts on it.
-    return torch.ops.aten._unsafe_view.default(rows, (*x.shape[:-1], weight.size(0)))  # type: ignore[no-any-return]
+    result: Tensor = torch.ops.aten._unsafe_view.default(rows, (*x.shape[:-1], weight.size(0)))
+    return result
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        needs_x, needs_weight, _ = ctx.needs_input_grad
-        ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
-        ctx.is_transposed = not weight.is_contiguous()
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, make: Any, *sources: Tensor
+    ) -> Tensor:
+        needs_x, needs_weight = ctx.needs_input_grad[:2]
+        ctx.save_for_backward(weight if needs_x else None, *(sources or [x] * needs_weight))
+        ctx.make, ctx.is_transposed = make, not weight.is_contiguous()
         with torch._C._DisableAutocast():
             return _products.multiply(x, weight.t(), bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
+        weight, *saved = ctx.saved_tensors
         is_followed = torch.is_grad_enabled() or not _tensors.is_plain(grad)
         multiply: Any = torch.mm if is_followed else _products.multiply
         grad, grad_weight = grad.contiguous(), None
         with torch._C._DisableAutocast():
-            if x is not None:  # in the weight's own layout, which autograd then need not copy to
-                transposed = ctx.is_transposed
-                grad_weight = multiply(x.t(), grad).t() if transposed else multiply(grad.t(), x)
+            if saved:
+                x = ctx.make(*saved).to(grad.dtype).view(len(grad), -1) if ctx.make else saved[0]
+                # In the weight's own layout, which autograd then need not copy to.
+                grad_weight = (
+                    multiply(x.t(), grad).t() if ctx.is_transposed else multiply(grad.t(), x)
+                )
+                del x
             grad_x = None if weight is None else multiply(grad, weight)
-        return grad_x, grad_weight, grad.sum(0) if ctx.needs_input_grad[2] else None
+        grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
+        return grad_x, grad_weight, grad_bias, *[None] * (len(ctx.needs_input_grad) - 3)

@@ -23,9 +23,13 @@ from opdock.nn._optimize._swap import (
     may_be_bypassed,
     only_tensor,
     own_attributes,
+    swap_of,
 )
 from opdock.ops import _linear
 from opdock.ops._definition import definition
+
+#: A weight as (outputs, inputs), and a bias.
+Factors = tuple[Tensor, Tensor | None]
 
 _LEAST_WEIGHTS = 1 << 16
 _ONE_KERNEL = ("layer_norm", "rms_norm", "gelu")
@@ -147,27 +151,32 @@ class Linear(Swap):
         self._is_transposed, self._settings = is_transposed, Settings(module)
         if self._settings.forward is torch.nn.Linear.forward:  # it reads none, and they may change
             self._settings.scalars.clear()
-        self._is_fast, self._is_head = "linear" in parts, HEAD in parts
-        self.forms = {"linear": "the fastest product"} if self._is_fast else {}
+        self.is_fast, self._is_head = "linear" in parts, HEAD in parts
+        self.forms = {"linear": "the fastest product"} if self.is_fast else {}
 
-    def factors(self, module: Module, x: Tensor) -> tuple[Tensor, Tensor | None] | None:
-        """The weight as (outputs, inputs) and the bias, if a call with `x` can be served."""
+    def factors(self, module: Module, width: int) -> Factors | None:
         weight, bias = map(module._parameters.get, ("weight", "bias"))
         if weight is None or not is_ordinary(weight) or not (bias is None or is_ordinary(bias)):
             return None
         if weight.dim() != 2 or not (self._settings.hold_for(module) and _has_own_weights(module)):
             return None
         matrix = weight.t() if self._is_transposed else weight
-        return (matrix, bias) if x.size(-1) == matrix.size(1) else None
+        return (matrix, bias) if width == matrix.size(1) else None
 
     def __call__(self, module: Module, /, *args: Any, **kwargs: Any) -> Any:
         defers = self._is_head and _deferred.is_wanted() and may_be_bypassed(module)
-        if not (defers or (self._is_fast and args and _linear.may_gain(args[0]))):
+        if not (defers or (self.is_fast and args and _linear.may_gain(args[0]))):
             return NotImplemented
         x = only_tensor(args, kwargs)
-        if x is None or (factors := self.factors(module, x)) is None:
+        if x is None or (factors := self.factors(module, x.size(-1))) is None:
             return NotImplemented
         return _deferred.logits(x, *factors) if defers else _linear.linear(x, *factors)
+
+
+def factors_of(module: Module, width: int) -> Factors | None:
+    """For a parent that computes this layer's product itself, on rows of that width."""
+    swap = swap_of(module)
+    return swap.factors(module, width) if isinstance(swap, Linear) and swap.is_fast else None
 
 
 def find_linear(module: Module, parts: Collection[str]) -> Finding:

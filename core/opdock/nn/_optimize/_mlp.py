@@ -1,6 +1,6 @@
 """Swaps for feed-forward modules, which fuse an activation with what comes before it.
 
-The projections are still called as modules, so that LoRA and hooks on them keep working.
+A projection that is wrapped, as by LoRA, or has hooks is still called as a module.
 """
 
 import itertools
@@ -12,7 +12,7 @@ from torch.nn import Module
 
 from opdock import ops
 from opdock.nn._optimize._checking import Probe, agree, draw, holds, inputs, stand_in
-from opdock.nn._optimize._layers import Gelu, Linear, find_gelu, layout_of
+from opdock.nn._optimize._layers import Gelu, factors_of, find_gelu, layout_of
 from opdock.nn._optimize._swap import (
     NOTHING,
     Finding,
@@ -69,8 +69,14 @@ class Gated(_OfChildren):
         self.forms = {"activations": "ops.swiglu"}
 
     def run(self, module: Any, x: Tensor) -> Any:
-        children = module._modules
-        return children[self._down](ops.swiglu(*[children[name](x) for name in self._first]))
+        sources = [module._modules[name](x) for name in self._first]
+        down = module._modules[self._down]
+        # The product is a sixth of what a layer keeps for the backward pass, and quick to make.
+        if all(map(is_ordinary, sources)) and sources[0].requires_grad and may_be_bypassed(down):
+            width = sum(each.size(-1) for each in sources) // 2
+            if factors := factors_of(down, width):
+                return _linear.linear_of(ops.swiglu, sources, *factors)
+        return down(ops.swiglu(*sources))
 
     def __call__(self, module: Module, /, *args: Any, **kwargs: Any) -> Any:
         x = only_tensor(args, kwargs)
@@ -126,8 +132,7 @@ class Chain(_OfChildren):
         return x
 
     def _pair(self, layer: Module, activation: Module, x: Any) -> Any:
-        swap = swap_of(layer)
-        factors = isinstance(swap, Linear) and is_ordinary(x) and swap.factors(layer, x)
+        factors = is_ordinary(x) and factors_of(layer, x.size(-1))
         if not (factors and swap_of(activation) and has_kernel(self.op, x.device)):
             return activation(layer(x))
         return self._gelu.run(activation, _linear.linear(x, factors[0], None), factors[1])

@@ -144,7 +144,9 @@ def whole_gradients(loss: Loss, grad: Tensor) -> list[Tensor]:
 
 
 def _like(gradients: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [g.to(x.dtype).view(x.shape) for g, x in zip(gradients, tensors, strict=True)]
+    """No views, since autograd adds to a gradient in place only if it owns its memory."""
+    pairs = ((g.to(x.dtype), x.shape) for g, x in zip(gradients, tensors, strict=True))
+    return [each if each.shape == shape else each.view(shape) for each, shape in pairs]
 
 
 def _scores(loss: Loss, logits: Tensor) -> Tensor:
