@@ -55,17 +55,4 @@ struct CrossEntropy {
   }
 };
 
-// As `zero_`, but in huge pages: faulting in small ones would take a tenth of the op's time.
-struct Clear {
-  static constexpr bool kSplitsRows = true;
-  Matrix out;
-
-  OPDOCK_INLINE Results results() { return {&out}; }
-
-  OPDOCK_INLINE void operator()(const Row& row) const {
-    row.each([&](At at) { at.store(out[row.index], filled(0)); });
-  }
-};
-
 OPDOCK_ROWS(opdock_linear_cross_entropy, CrossEntropy)
-OPDOCK_ROWS(opdock_linear_cross_entropy_clear, Clear)

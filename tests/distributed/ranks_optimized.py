@@ -31,7 +31,9 @@ def trained(model, reads_logits):
 def check(mesh, launches, monkeypatch):  # noqa: F811
     def check(wrap, is_optimized_first=True, is_fused=True, reads_logits=False):
         if not reads_logits:
-            monkeypatch.setattr(_deferred, "_values", lambda _: pytest.fail("they were built"))
+            monkeypatch.setattr(
+                _deferred._Head, "product", lambda *_: pytest.fail("they were built")
+            )
         ours, theirs = (small(tie_word_embeddings=False) for _ in range(2))
         ours = wrap(opdock.optimize(ours)) if is_optimized_first else opdock.optimize(wrap(ours))
         torch.testing.assert_close(*(trained(each, reads_logits) for each in (ours, wrap(theirs))))

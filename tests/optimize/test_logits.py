@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ LOSS = "opdock_linear_cross_entropy"
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_training_step_builds_none(monkeypatch, family):
-    monkeypatch.setattr(_deferred, "_values", lambda _: pytest.fail("the logits were built"))
+    monkeypatch.setattr(_deferred._Head, "product", lambda *_: pytest.fail("the logits were built"))
     model = opdock.optimize(small(family))
     output = model(**batch())
     assert (output.logits.shape, output.logits.dtype) == ((2, 24, 203), torch.float32)
@@ -55,6 +56,8 @@ READS = {
     "converted": lambda x: x.to(torch.bfloat16).float().round(),
     "custom function": Double.apply,
     "in place": written_in_place,
+    "through a view": lambda x: (x[:, :-1].div_(2), x)[1],
+    "copied, then written": lambda x: (torch.no_grad()(torch.clone)(x), x.mul_(2))[0],
 }
 
 
@@ -95,9 +98,10 @@ def test_they_can_be_read_after_the_backward_pass():
         lambda weight: torch.optim.SGD([weight], lr=0.1).step(),
         lambda weight: opdock.optim.AdamW([weight]).step(),
         lambda weight: weight.data.add_(0.01),
+        lambda weight: weight.data[7].add_(0.01),
         lambda weight: weight.untyped_storage().resize_(0),
     ],
-    ids=["torch", "opdock", "through data", "freed"],
+    ids=["torch", "opdock", "through data", "one row", "freed"],
 )
 def test_a_read_after_the_weights_change_names_the_option(change):
     model = opdock.optimize(small())
@@ -106,6 +110,38 @@ def test_a_read_after_the_weights_change_names_the_option(change):
     change(model.lm_head.weight)
     with pytest.raises(opdock.OpdockError, match='skip="loss"'):
         output.logits.argmax(-1)
+
+
+def test_a_wish_for_their_gradient_names_the_option(caplog):
+    logits = opdock.optimize(small())(**batch()).logits
+    with pytest.raises(opdock.OpdockError, match='skip="loss"'):
+        logits.retain_grad()
+    logits.register_hook(lambda grad: None)
+    assert 'skip="loss"' in caplog.text
+
+
+def test_a_read_computes_them_once_and_a_kept_loss_does_not_keep_them(monkeypatch):
+    made, product = [], _deferred._Head.product
+
+    def noted(*arguments):
+        result = product(*arguments)
+        made.append(weakref.ref(result))
+        return result
+
+    monkeypatch.setattr(_deferred._Head, "product", noted)
+    output = opdock.optimize(small("gemma2"))(**batch())
+    loss = output.loss + output.logits.logsumexp(-1).mean() + output.logits.mean()
+    loss.backward()
+    del output
+    assert [each() for each in made] == [None]
+
+
+@pytest.mark.parametrize("family", ["granite", "cohere", "roberta"])
+def test_scaled_logits_and_a_head_of_several_layers_fuse_too(launches, family):
+    options = {"bos_token_id": 1, "eos_token_id": 1, "logits_scaling": 3.0}
+    options |= {"is_decoder": True, "attention_probs_dropout_prob": 0.0}
+    assert_same_step(*pair(small(family, **options)))
+    assert LOSS in launches
 
 
 def test_they_are_kept_with_that_option_without_labels_and_for_a_hook(launches):
@@ -159,14 +195,21 @@ FUSED = {
     "smoothed": lambda h, x, y: entropy(flat(h, x), y.flatten(), label_smoothing=0.1),
     "shifted": lambda h, x, y: entropy(h(x)[:, :-1].reshape(-1, 50), y[:, 1:].reshape(-1)),
     "module": lambda h, x, y: nn.CrossEntropyLoss(reduction="none")(flat(h, x), y.flatten()).max(),
+    "scaled": lambda h, x, y: entropy(flat(h, x) / 2, y.flatten()),
+    "capped unevenly": lambda h, x, y: entropy(3 * torch.tanh(flat(h, x) / 2), y.flatten()),
     "capped": lambda h, x, y: entropy(2 * torch.tanh(flat(h, x) / 2), y.flatten()),
 }
 UNFUSED = {
     "weighted": lambda h, x, y: entropy(flat(h, x), y.flatten(), torch.arange(50.0)),
     "soft labels": lambda h, x, y: entropy(flat(h, x), torch.full((12, 50), 0.02)),
     "classes second": lambda h, x, y: entropy(h(x).mT, y),
-    "scaled": lambda h, x, y: entropy(flat(h, x) / 2, y.flatten()),
-    "capped unevenly": lambda h, x, y: entropy(3 * torch.tanh(flat(h, x) / 2), y.flatten()),
+    "view written": lambda h, x, y: entropy(((z := flat(h, x))[:3].div_(4), z)[1], y.flatten()),
+    "base written": lambda h, x, y: entropy(
+        ((z := flat(h, x)).view(12, 50), z.mul_(3))[0], y.flatten()
+    ),
+    "detached": lambda h, x, y: (
+        x.sum() + entropy(torch.no_grad()(torch.clone)(flat(h, x)), y.flatten())
+    ),
     "hooked": hooked,
     "head checkpointed": lambda h, x, y: entropy(
         checkpoint(flat, h, x, use_reentrant=False), y.flatten()

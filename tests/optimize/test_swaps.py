@@ -58,6 +58,9 @@ NOT_NORMS = {
     "other in evaluation": lambda m, x: rms(x, m.eps) * m.weight * (1 if m.training else 2),
     "channels first": lambda m, x: rms(x, m.eps) * m.weight if x.dim() < 4 else x,
     "records": lambda m, x: m.seen.append(1) or rms(x, m.eps) * m.weight,
+    "gives fp32": lambda m, x: (rms(x, m.eps) * m.weight).to(
+        torch.promote_types(x.dtype, torch.float)
+    ),
     "gives a pair": lambda m, x: (rms(x, m.eps) * m.weight,),
 }
 
@@ -132,6 +135,56 @@ def swiglu(gate, up):
 def test_a_gated_layer_is_told_by_what_it_computes(launches, model, is_fused):
     assert_same_step(*pair(model()), on(40, 16))
     assert ("opdock_swiglu" in launches) == is_fused
+
+
+class Wrapped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.gelu, self.last = nn.Linear(16, 24), nn.GELU(), nn.Linear(24, 16)
+
+
+class Frozen(Wrapped):
+    def forward(self, x):
+        with torch.no_grad():
+            x = self.gelu(self.first(x))
+        return self.last(x)
+
+
+class Pooled(Wrapped):
+    def forward(self, x):
+        return self.last(self.gelu(self.first(x.mean(0) if x.dim() == 4 else x)))
+
+
+class Casts(nn.Linear):
+    def forward(self, x):
+        return functional.linear(x, self.weight.to(x.dtype))
+
+
+class InFp32(nn.Linear):
+    def forward(self, x):
+        with torch.autocast("cpu", enabled=False):
+            return functional.linear(x.float(), self.weight.float())
+
+
+@pytest.mark.parametrize("kind", [Frozen, Pooled])
+def test_a_forward_that_does_more_than_call_its_children_stays(kind):
+    assert_same_step(*pair(kind()), on(2, 2, 20, 16))
+
+
+@pytest.mark.parametrize("kind", [Casts, InFp32])
+@pytest.mark.parametrize("is_autocast", [False, True])
+def test_a_linear_layer_with_its_own_dtypes_keeps_them(kind, is_autocast):
+    x = torch.randn(20, 16).bfloat16()
+    with torch.autocast("cpu", enabled=is_autocast):
+        torch.testing.assert_close(*(each(x) for each in pair(kind(16, 24, bias=False))))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+def test_lazy_and_scripted_layers_are_left_alone():
+    layers = nn.LazyLinear(16), nn.GELU(), torch.jit.script(nn.Linear(16, 16)), nn.RMSNorm(16)
+    model = opdock.optimize(nn.Sequential(*layers))
+    assert [each.changed for each in opdock.explain(model)] == [False, True, False, True]
+    assert model(torch.ones(20, 5)).shape == (20, 16)
 
 
 def test_a_gated_layer_does_not_keep_its_product():
@@ -264,6 +317,10 @@ def test_a_submodule_can_be_switched_off():
     model = opdock.optimize(small(), skip=["model.layers.0"])
     changed = {each.module for each in opdock.explain(model) if each.changed}
     assert {name.split(".")[2] for name in changed if "layers" in name} == {"1"}
+
+
+def test_the_loss_is_left_with_its_head():
+    assert "loss" not in changed_parts(opdock.optimize(small(), skip="lm_head"))
 
 
 def test_undoing_leaves_no_trace(launches):

@@ -114,13 +114,16 @@ def test_resized_embeddings(launches):
 
 
 def test_accelerate_can_wrap_and_unwrap_its_forward(launches, monkeypatch):
-    monkeypatch.setattr(_deferred, "_values", lambda _: pytest.fail("the logits were built"))
+    monkeypatch.setattr(_deferred._Head, "product", lambda *_: pytest.fail("the logits were built"))
     accelerator = Accelerator(mixed_precision="bf16", cpu=True)
     try:
         ours, theirs = (accelerator.prepare(each) for each in pair(small()))
         assert_same_step(ours, theirs, tolerance=0.03)
         assert LOSS in launches
         assert inspect.signature(ours.forward) == inspect.signature(theirs.forward)
+        assert "loss" in changed_parts(opdock.optimize(ours, skip="norms"))
+        assert type(ours(**batch()).logits) is _deferred.DeferredLogits
+        assert type(opdock.unoptimize(ours)(**batch()).logits) is torch.Tensor
         plain = (accelerator.unwrap_model(each, keep_fp32_wrapper=False) for each in (ours, theirs))
         assert_same_step(*plain)
     finally:

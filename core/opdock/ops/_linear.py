@@ -1,4 +1,7 @@
-"""`torch.nn.functional.linear` on the fastest products, for plain tensors in eager mode."""
+"""`torch.nn.functional.linear` on the fastest products, in eager mode.
+
+Its tensors are plain, on one device, and of one dtype unless autocast is on.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -38,9 +41,7 @@ def linear_of(
 def _apply(
     x: Tensor, weight: Tensor, bias: Tensor | None, make: Any, sources: Sequence[Tensor]
 ) -> Tensor:
-    x, weight, bias = factors = _autograd.as_autocast_would(x, weight, bias)
-    if len({(each.dtype, each.device) for each in _tensors.tensors_in(factors)}) > 1:
-        return functional.linear(x, weight, bias)  # for its error
+    x, weight, bias = _autograd.as_autocast_would(x, weight, bias)
     rows = _Linear.apply(x.reshape(-1, x.size(-1)), weight, bias, make, *sources)
     # As in torch, the result is no view: writing to one would drop the hooks that FSDP puts on it.
     result: Tensor = torch.ops.aten._unsafe_view.default(rows, (*x.shape[:-1], weight.size(0)))

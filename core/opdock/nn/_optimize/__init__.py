@@ -1,12 +1,13 @@
 """`optimize`, and the calls that explain and undo it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from torch.nn import Module
 
 from opdock import _log
 from opdock._text import listing
+from opdock.nn._optimize._checking import can_be_checked
 from opdock.nn._optimize._forward import find, install, installed, uninstall
 from opdock.nn._optimize._loss import Loss, head_of
 from opdock.nn._optimize._report import Explanation, entries_for
@@ -38,10 +39,12 @@ def optimize(model: M, *, skip: str | Iterable[str] = ()) -> M:
     chosen = [each for each in modules.values() if each not in skipped]
     plan = list(_plan(chosen, tuple(part for part in PARTS if part not in names)))
 
-    unoptimize(model)
-    changes = [(module, parts, swap) for module, parts, (swap, _) in plan if swap is not None]
-    for change in changes:
-        install(*change)
+    changes = {module: (parts, swap) for module, parts, (swap, _) in plan if swap is not None}
+    for module in modules.values():
+        if module in changes:
+            install(module, *changes[module])
+        else:
+            uninstall(module)
     if not changes:
         name = type(model).__name__
         _log.warn(f"optimize left this {name} unchanged: no part has a faster form; see explain()")
@@ -58,7 +61,7 @@ def unoptimize(model: M) -> M:
 def explain(model: Module) -> Explanation:
     """What `optimize` has changed in a model, and why it has left the rest. Print the result."""
     modules = _modules(model)
-    findings = {module: finding for module, _, finding in _plan(modules.values(), PARTS)}
+    findings = {module: finding for module, _, finding in _plan([*modules.values()], PARTS)}
     entries = (entries_for(name, module, findings[module]) for name, module in modules.items())
     return Explanation(each for found in entries for each in found)
 
@@ -70,26 +73,38 @@ def _modules(model: Module) -> dict[str, Module]:
 
 
 def _plan(
-    modules: Iterable[Module], parts: tuple[str, ...]
+    modules: Sequence[Module], parts: tuple[str, ...]
 ) -> Iterator[tuple[Module, tuple[str, ...], Finding]]:
     """Parents come first, so a language model is met before its head."""
     known: dict[Any, Finding] = {}
     heads: set[Module | None] = set()
     for module in modules:
         own = (*parts, HEAD) if module in heads else parts
+        if not can_be_checked(module):
+            yield module, own, (None, {"": "it is scripted, or its parameters have no shapes yet"})
+            continue
         if (key := (_description(module), own)) not in known:
             known[key] = find(module, own)
         swap, reasons = known[key]
-        if swap is not None and "forward" in vars(module) and not installed(module):
+        if isinstance(swap, Loss) and (head := head_of(module)) is not None:
+            if head not in modules or _has_other_forward(head):
+                swap, reasons = None, {"loss": "its head is left alone"}
+            else:
+                heads.add(head)
+        if swap is not None and _has_other_forward(module):
             reasons = reasons | dict.fromkeys(swap.forms, _HAS_FORWARD)
             swap = None
-        if isinstance(swap, Loss):
-            heads.add(head_of(module))
         yield module, own, (swap, reasons)
+
+
+def _has_other_forward(module: Module) -> bool:
+    return "forward" in vars(module) and not installed(module)
 
 
 def _description(module: Module) -> tuple[Any, ...]:
     """Equal for modules that compute the same, so that a model's layers share one check."""
+    if not can_be_checked(module):
+        return (id(module),)
     scalars = Settings(module).scalars
     objects = {k: id(v) for k, v in own_attributes(module).items() if k not in scalars}
     tensors = {**module._parameters, **module._buffers}.items()

@@ -4,6 +4,7 @@ Attention differs between models and releases in many small ways. So its `forwar
 the copy sees other values for a few global names. The file that defines them is not changed.
 """
 
+import dis
 import inspect
 import math
 from collections.abc import Callable, Collection, Mapping
@@ -18,7 +19,7 @@ from torch.nn import Module, functional
 from opdock import ops
 from opdock._torch_state import is_capturing
 from opdock.nn._optimize._checking import agree, draw, holds
-from opdock.nn._optimize._swap import NOTHING, Finding, Swap, has_kernel, is_ordinary
+from opdock.nn._optimize._swap import NOTHING, Finding, Swap, has_kernel, is_ordinary, names_in
 
 _ROTARY, _REGISTRY = "apply_rotary_pos_emb", "ALL_ATTENTION_FUNCTIONS"  # in Hugging Face's models
 _CALLS = {_REGISTRY, "scaled_dot_product_attention", "multi_head_attention_forward"}
@@ -48,14 +49,13 @@ class Attention(Swap):
 
 def find_attention(module: Module, parts: Collection[str]) -> Finding:
     forward = type(module).forward
-    inner = inspect.unwrap(forward)
-    names = set(inner.__code__.co_names) if isinstance(inner, FunctionType) else set()
+    inner, names = inspect.unwrap(forward), names_in(module)
     found = {"rotary": _ROTARY in names, "attention": bool(names & _CALLS)}
     wanted = [part for part, is_there in found.items() if is_there and part in parts]
     if not wanted:
         return NOTHING
     if _rebound(forward, {}) is None:
-        return None, dict.fromkeys(wanted, "its forward has a decorator that hides its code")
+        return None, dict.fromkeys(wanted, "its forward writes a global, or a decorator hides it")
     reasons, rotary = {}, None
     if "rotary" in wanted:
         rotary = _Rotary(inner.__globals__)
@@ -91,11 +91,13 @@ class _Overlay:
 
 
 def _rebound(function: Any, names: Mapping[str, Any]) -> Callable[..., Any] | None:
-    """A copy that sees these globals. None if a decorator does not hold it in a closure."""
+    """A copy that sees these globals. None if it writes one, or a decorator hides it."""
     if not isinstance(function, FunctionType):
         return None
     namespace, cells = function.__globals__, function.__closure__
     if (wrapped := getattr(function, "__wrapped__", None)) is None:
+        if any(each.opname == "STORE_GLOBAL" for each in dis.get_instructions(function)):
+            return None
         namespace = _Globals(names, namespace)
     else:
         holder, inner = CellType(wrapped), _rebound(wrapped, names)

@@ -5,21 +5,24 @@ kernel, works for sharded and meta models, and is not fooled by weights that are
 """
 
 import copy
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
+from torch.utils._pytree import tree_map_only
 
 from opdock import _signals
 from opdock._torch_state import RandomState
-from opdock.nn._optimize._swap import own_attributes
+from opdock.nn._optimize._swap import own_attributes, reads_only_settings
 from opdock.ops._examples import differentiated, values
 from opdock.ops._tensors import tensors_in
 
 _CPU = torch.device("cpu")
-_CONTAINERS = (list, dict, set)
+_CONTAINERS = (list, dict, set, deque)
 _TOLERANCE = 2e-5  # many modules compute in fp32, whatever they are given
 
 
@@ -32,6 +35,11 @@ def inputs(width: int, scales: Sequence[float]) -> Iterator[Tensor]:
     column = torch.tensor(scales, dtype=torch.float64, device=_CPU).unsqueeze(1)
     for leading in ((), (2,), (2, 3)):
         yield (draw(*leading, len(scales), width, seed=len(leading)) + 0.5) * column
+
+
+def can_be_checked(module: Module) -> bool:
+    tensors = (*module._parameters.values(), *module._buffers.values())
+    return not (isinstance(module, torch.jit.ScriptModule) or any(map(is_lazy, tensors)))
 
 
 def stand_in(module: Module, **children: Module) -> Module:
@@ -89,6 +97,8 @@ def _are_close(first: Tensor, second: Tensor) -> bool:
 
 def computes(module: Module, form: Callable[..., Any], samples: Sequence[Tensor]) -> bool:
     """Whether `form(stand_in, x)` is the `forward` of a module that has no children."""
+    if not reads_only_settings(module):
+        return False
     made = stand_in(module)
     names = [name for name, each in made._parameters.items() if each is not None]
     parameters = [made._parameters[name] for name in names]
@@ -103,6 +113,19 @@ def computes(module: Module, form: Callable[..., Any], samples: Sequence[Tensor]
 
     pair = with_parameters(form), with_parameters(type(module).forward)
     return holds(made, lambda: all(agree(*pair, x, *parameters) for x in samples))
+
+
+def has_usual_dtypes(module: Module, x: Tensor, follows_autocast: bool = False) -> bool:
+    """Whether bf16 gives bf16, and under autocast fp32 gives what it does in torch's own layer."""
+    made, narrow = stand_in(module), torch.bfloat16
+
+    def gives(dtype: torch.dtype, is_autocast: bool) -> torch.dtype:
+        made._parameters.update(tree_map_only(Tensor, lambda p: p.to(dtype), made._parameters))
+        with torch.autocast("cpu", narrow, enabled=is_autocast, cache_enabled=False):
+            return made.forward(x.to(dtype)).dtype  # type: ignore[no-any-return]
+
+    wanted = narrow, narrow if follows_autocast else torch.float32
+    return holds(made, lambda: (gives(narrow, False), gives(torch.float32, True)) == wanted)
 
 
 class Probe(Module):

@@ -50,8 +50,8 @@ def _is_being_recorded() -> bool:
 class Forward:
     """Acts as a bound method, which a real one could not: pickling would lose its function.
 
-    Pickled models name this class and its first two arguments, so those must stay. The swap is not
-    stored, but found and checked again where the model is loaded.
+    Pickled models name this class, its first two arguments and `replicate`, so those must stay.
+    The swap is not stored, but found and checked again where the model is loaded.
     """
 
     __slots__ = ("__self__", "parts", "swap")
@@ -71,11 +71,18 @@ class Forward:
         self.swap = self.swap or find(self.__self__, self.parts)[0] or _NoSwap()
         return self.swap
 
+    def replicate(self) -> Module:
+        """DataParallel copies attributes, which would leave a replica calling the first module."""
+        replica: Module = type(self.__self__)._replicate_for_data_parallel(self.__self__)
+        install(replica, self.parts, self.found())
+        return replica
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Forward, (self.__self__, self.parts)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Forward":
-        return Forward(copy.deepcopy(self.__self__, memo), self.parts, self.swap)
+        module = copy.deepcopy(self.__self__, memo)
+        return memo.setdefault(id(self), Forward(module, self.parts, self.swap))  # type: ignore[no-any-return]
 
     @property
     def __wrapped__(self) -> MethodType:
@@ -85,11 +92,11 @@ class Forward:
     @property
     def __func__(self) -> Callable[..., Any]:
         """accelerate wraps this for autocast, and binds it again."""
-        parts, swap = self.parts, self.found()
 
         @functools.wraps(type(self.__self__).forward)
         def forward(module: Module, /, *args: Any, **kwargs: Any) -> Any:
-            return Forward(module, parts, swap)(*args, **kwargs)
+            ours = installed(module)
+            return ours(*args, **kwargs) if ours else type(module).forward(module, *args, **kwargs)
 
         return forward
 
@@ -108,23 +115,23 @@ class _NoSwap(Swap):
 
 
 def installed(module: Module) -> Forward | None:
-    forward = vars(module).get("forward")
+    """Found by its other attribute, since something else may have wrapped the `forward`."""
+    forward = getattr(vars(module).get("_replicate_for_data_parallel"), "__self__", None)
     return forward if isinstance(forward, Forward) else None
 
 
 def install(module: Module, parts: tuple[str, ...], swap: Swap | None) -> None:
-    vars(module)["forward"] = Forward(module, parts, swap)
-    vars(module)["_replicate_for_data_parallel"] = functools.partial(replicate, module)
+    if (forward := installed(module)) and forward.__self__ is module:
+        forward.parts, forward.swap = parts, swap
+    else:
+        forward = Forward(module, parts, swap)
+        vars(module).update(forward=forward, _replicate_for_data_parallel=forward.replicate)
 
 
 def uninstall(module: Module) -> None:
-    if installed(module):
-        del vars(module)["forward"], vars(module)["_replicate_for_data_parallel"]
-
-
-def replicate(module: Module) -> Module:
-    """DataParallel copies a module's attributes, which would leave a replica calling the first."""
-    replica: Module = type(module)._replicate_for_data_parallel(module)
     if forward := installed(module):
-        install(replica, forward.parts, forward.found())
-    return replica
+        del vars(module)["_replicate_for_data_parallel"]
+        if vars(module).get("forward") is forward:
+            del vars(module)["forward"]
+        if forward.__self__ is module:  # a wrapper may still call it
+            forward.parts, forward.swap = (), None

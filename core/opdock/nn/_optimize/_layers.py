@@ -11,7 +11,7 @@ from torch.nn import Module
 from opdock import ops
 from opdock.nn import _norms
 from opdock.nn._optimize import _deferred
-from opdock.nn._optimize._checking import computes, inputs
+from opdock.nn._optimize._checking import can_be_checked, computes, draw, has_usual_dtypes, inputs
 from opdock.nn._optimize._swap import (
     HEAD,
     NOTHING,
@@ -21,11 +21,12 @@ from opdock.nn._optimize._swap import (
     has_kernel,
     is_ordinary,
     may_be_bypassed,
+    names_in,
     only_tensor,
     own_attributes,
     swap_of,
 )
-from opdock.ops import _linear
+from opdock.ops import _autograd, _linear
 from opdock.ops._definition import definition
 
 #: A weight as (outputs, inputs), and a bias.
@@ -47,8 +48,7 @@ def _is_one_kernel(module: Module) -> bool:
     """Whether torch already has it fused. Then ours gains only on the CPU, on large tensors."""
     callables = (getattr(each, "func", each) for each in own_attributes(module).values())
     names = {getattr(each, "__name__", "") for each in callables}
-    code = getattr(type(module).forward, "__code__", None)
-    return not names.union(code.co_names if code else ()).isdisjoint(_ONE_KERNEL)
+    return not (names | names_in(module)).isdisjoint(_ONE_KERNEL)
 
 
 def _least_size(op: str) -> int:
@@ -114,8 +114,11 @@ def find_norm(module: Module, parts: Collection[str]) -> Finding:
         for op in ("rms_norm", "layer_norm"):
             for offset in (0, 1):
                 swap = Norm(module, op, shape[0], eps, offset)
-                if computes(module, swap.run, samples):
+                if not computes(module, swap.run, samples):
+                    continue
+                if has_usual_dtypes(module, samples[0]):
                     return swap, {}
+                return None, {"norms": "its result has another dtype than its input"}
     return None, {"norms": "it computes no RMS norm or layer norm of the last dimension"}
 
 
@@ -139,7 +142,9 @@ def find_gelu(module: Module, parts: Collection[str]) -> Finding:
     if "activations" not in parts or not (is_named and _is_leaf(module)):
         return NOTHING
     for swap in (Gelu(module, "none"), Gelu(module, "tanh")):
-        if computes(module, swap.run, list(inputs(64, _SCALES))):
+        if computes(module, swap.run, list(inputs(64, _SCALES))) and has_usual_dtypes(
+            module, draw(8)
+        ):
             return swap, {}
     return None, {"activations": "it computes neither the exact GELU nor the one with tanh"}
 
@@ -154,12 +159,16 @@ class Linear(Swap):
         self.is_fast, self._is_head = "linear" in parts, HEAD in parts
         self.forms = {"linear": "the fastest product"} if self.is_fast else {}
 
-    def factors(self, module: Module, width: int) -> Factors | None:
+    def factors(self, module: Module, like: Tensor, width: int) -> Factors | None:
         weight, bias = map(module._parameters.get, ("weight", "bias"))
         if weight is None or not is_ordinary(weight) or not (bias is None or is_ordinary(bias)):
             return None
         if weight.dim() != 2 or not (self._settings.hold_for(module) and _has_own_weights(module)):
             return None
+        is_cast = _autograd.autocast_dtype(like) is not None
+        for each in (weight,) if bias is None else (weight, bias):
+            if each.device != like.device or not (is_cast or each.dtype == like.dtype):
+                return None
         matrix = weight.t() if self._is_transposed else weight
         return (matrix, bias) if width == matrix.size(1) else None
 
@@ -168,15 +177,15 @@ class Linear(Swap):
         if not (defers or (self.is_fast and args and _linear.may_gain(args[0]))):
             return NotImplemented
         x = only_tensor(args, kwargs)
-        if x is None or (factors := self.factors(module, x.size(-1))) is None:
+        if x is None or (factors := self.factors(module, x, x.size(-1))) is None:
             return NotImplemented
         return _deferred.logits(x, *factors) if defers else _linear.linear(x, *factors)
 
 
-def factors_of(module: Module, width: int) -> Factors | None:
+def factors_of(module: Module, like: Tensor, width: int) -> Factors | None:
     """For a parent that computes this layer's product itself, on rows of that width."""
     swap = swap_of(module)
-    return swap.factors(module, width) if isinstance(swap, Linear) and swap.is_fast else None
+    return swap.factors(module, like, width) if isinstance(swap, Linear) and swap.is_fast else None
 
 
 def find_linear(module: Module, parts: Collection[str]) -> Finding:
@@ -199,6 +208,8 @@ def find_linear(module: Module, parts: Collection[str]) -> Finding:
 
 def layout_of(module: Module) -> bool | None:
     """For a linear layer, whether its weight is transposed. None for any other module."""
+    if not can_be_checked(module):
+        return None
     weight = module._parameters.get("weight")
     if weight is None or weight.dim() != 2 or not _is_leaf(module, "weight", "bias"):
         return None
@@ -213,6 +224,6 @@ def layout_of(module: Module) -> bool | None:
             return torch.nn.functional.linear(x, weight, made._parameters.get("bias"))
 
         *_, sample = inputs(weight.size(0 if is_transposed else 1), (0.01, 100.0))
-        if computes(module, product, [sample]):
+        if computes(module, product, [sample]) and has_usual_dtypes(module, sample[0, 0], True):
             return is_transposed
     return None

@@ -18,7 +18,7 @@ _LABELS = ("labels", "targets")
 class Loss(Swap):
     def __init__(self, name: str, place: int) -> None:
         self._name, self._place = name, place
-        self.forms = {"loss": "ops.linear_cross_entropy, in training with labels"}
+        self.forms = {"loss": "ops.linear_cross_entropy, for a plain cross_entropy in training"}
 
     def __call__(self, module: Module, /, *args: Any, **kwargs: Any) -> Any:
         labels = args[self._place] if len(args) > self._place else kwargs.get(self._name)
@@ -30,13 +30,13 @@ class Loss(Swap):
 
 def head_of(module: Module) -> Module | None:
     """The layer that makes its logits, by Hugging Face's conventions."""
-    head = module._modules.get("lm_head")
-    if head is None and hasattr(type(module), "get_output_embeddings"):
+    head = None
+    if hasattr(type(module), "get_output_embeddings"):
         try:
             head = module.get_output_embeddings()  # type: ignore[operator]
         except (AttributeError, NotImplementedError) as error:  # a model with no head
             _signals.reraise_if_from_handler(error)
-    return head if isinstance(head, Module) else None
+    return head if isinstance(head, Module) else module._modules.get("lm_head")
 
 
 def find_loss(module: Module, parts: Collection[str]) -> Finding:

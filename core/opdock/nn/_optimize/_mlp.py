@@ -8,10 +8,18 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Sequential
 
 from opdock import ops
-from opdock.nn._optimize._checking import Probe, agree, draw, holds, inputs, stand_in
+from opdock.nn._optimize._checking import (
+    Probe,
+    agree,
+    can_be_checked,
+    draw,
+    holds,
+    inputs,
+    stand_in,
+)
 from opdock.nn._optimize._layers import Gelu, factors_of, find_gelu, layout_of
 from opdock.nn._optimize._swap import (
     NOTHING,
@@ -21,17 +29,23 @@ from opdock.nn._optimize._swap import (
     has_kernel,
     is_ordinary,
     may_be_bypassed,
+    names_in,
     only_tensor,
+    own_attributes,
+    reads_only_settings,
     swap_of,
 )
 from opdock.ops import _linear
 
 _WIDTH = 16
+_GATING = {"torch", "nn", "functional", "F", "silu", "sigmoid", "chunk"}
 _SCALES = (0.01, 1.0, 30.0, 1000.0)
 
 
 def _projections(module: Module) -> list[str]:
     """The children that have a matrix for a weight, if no other part of the module holds state."""
+    if not all(map(can_be_checked, module.children())):
+        return []
     names = [name for name, child in module.named_children() if list(child.parameters())]
     weights = (getattr(module._modules[name], "weight", None) for name in names)
     if not all(isinstance(each, Tensor) and each.dim() == 2 for each in weights):
@@ -39,6 +53,13 @@ def _projections(module: Module) -> list[str]:
     others = (child for name, child in module.named_children() if name not in names)
     has_state = module._parameters or module._buffers or any(list(c.buffers()) for c in others)
     return [] if has_state else names
+
+
+def _names_only(module: Module, others: Collection[str] = ()) -> bool:
+    """A check cannot see a checkpoint, a hook or a branch on a shape, but each needs a name."""
+    if type(module).forward is Sequential.forward:
+        return True
+    return names_in(module) <= {*module._modules, *others} and reads_only_settings(module)
 
 
 class _OfChildren(Swap):
@@ -74,7 +95,7 @@ class Gated(_OfChildren):
         # The product is a sixth of what a layer keeps for the backward pass, and quick to make.
         if all(map(is_ordinary, sources)) and sources[0].requires_grad and may_be_bypassed(down):
             width = sum(each.size(-1) for each in sources) // 2
-            if factors := factors_of(down, width):
+            if factors := factors_of(down, sources[0], width):
                 return _linear.linear_of(ops.swiglu, sources, *factors)
         return down(ops.swiglu(*sources))
 
@@ -89,7 +110,8 @@ class Gated(_OfChildren):
 
 def find_gated(module: Module, parts: Collection[str]) -> Finding:
     names = _projections(module) if "activations" in parts else []
-    if len(names) not in (2, 3):
+    functions = [name for name, each in own_attributes(module).items() if callable(each)]
+    if len(names) not in (2, 3) or not _names_only(module, [*_GATING, *functions]):
         return NOTHING
     for *first, down in itertools.permutations(names):
         swap = Gated(module, first, down)
@@ -132,14 +154,14 @@ class Chain(_OfChildren):
         return x
 
     def _pair(self, layer: Module, activation: Module, x: Any) -> Any:
-        factors = is_ordinary(x) and factors_of(layer, x.size(-1))
+        factors = is_ordinary(x) and factors_of(layer, x, x.size(-1))
         if not (factors and swap_of(activation) and has_kernel(self.op, x.device)):
             return activation(layer(x))
         return self._gelu.run(activation, _linear.linear(x, factors[0], None), factors[1])
 
 
 def find_chain(module: Module, parts: Collection[str]) -> Finding:
-    if "activations" not in parts or not _projections(module):
+    if "activations" not in parts or not (_projections(module) and _names_only(module)):
         return NOTHING
     gelus = {name: find_gelu(child, parts)[0] for name, child in module.named_children()}
     order = _order_of_children(module) if any(gelus.values()) else []

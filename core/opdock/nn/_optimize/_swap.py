@@ -1,6 +1,9 @@
 """A swap is a faster form of one module's `forward`, and knows which calls it can serve."""
 
+import inspect
 from collections.abc import Callable, Collection
+from functools import partial
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -15,7 +18,8 @@ PARTS = ("norms", "activations", "rotary", "attention", "linear", "loss")
 #: The layer that makes a language model's logits. It comes and goes with "loss".
 HEAD = "head"
 
-_SCALARS = (bool, int, float, str, type(None))
+# What a copy of a model keeps equal.
+_SCALARS = (bool, int, float, str, type(None), FunctionType, BuiltinFunctionType)
 _EVERY_MODULES = frozenset(vars(Module()))
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
@@ -50,7 +54,7 @@ def own_attributes(module: Module) -> dict[str, Any]:
 
 
 class Settings:
-    """A module's class and scalars when it was checked. A swap is right only while they last."""
+    """A module's code, scalars and functions when it was checked. A swap needs them to last."""
 
     def __init__(self, module: Module) -> None:
         self.forward = type(module).forward
@@ -59,6 +63,19 @@ class Settings:
 
     def hold_for(self, module: Module) -> bool:
         return type(module).forward is self.forward and self.scalars.items() <= vars(module).items()
+
+
+def names_in(module: Module) -> set[str]:
+    """The attributes and globals that its `forward` names."""
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return set(code.co_names if code else ())
+
+
+def reads_only_settings(module: Module) -> bool:
+    """False if it uses an object, such as a config or a list, which could change unseen."""
+    used = names_in(module)
+    values = (value for name, value in own_attributes(module).items() if name in used)
+    return all(isinstance(each, (*_SCALARS, tuple, partial, MethodType)) for each in values)
 
 
 def may_be_bypassed(module: Module) -> bool:

@@ -60,19 +60,13 @@ def in_chunks(loss: Loss, grad: Maybe, launch: Launcher | None) -> list[Tensor]:
     longest = min(_CPU_ROWS if hidden.is_cpu else _DEVICE_ROWS, -(-total // 2))
     step = -(-rows // -(-rows // longest)) if rows else 1
 
-    def zeros(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        made = like.new_empty(shape, dtype=dtype)
-        if launch is None:
-            return made.zero_()
-        launch.rows("opdock_linear_cross_entropy_clear", made, like=made)
-        return made
-
     losses = hidden.new_empty(rows, dtype=loss.wide)
     wants_hidden, wants_weight, wants_bias = loss.wants
     grad_hidden = hidden.new_empty(rows, width) if wants_hidden else None
-    grad_weight = zeros(weight, weight.shape, loss.wide) if wants_weight else None
+    new = weight.new_empty if rows else weight.new_zeros
+    grad_weight = new(weight.shape, dtype=loss.wide) if wants_weight else None
     grad_bias = weight.new_zeros(classes, dtype=loss.wide) if wants_bias else None
-    buffer = zeros(hidden, (step, classes), hidden.dtype)
+    buffer = hidden.new_empty(step, classes)
     for start in range(0, rows, step):
         part = slice(start, start + step)
         x, logits = hidden[part], buffer[: min(step, rows - start)]
@@ -82,7 +76,7 @@ def in_chunks(loss: Loss, grad: Maybe, launch: Launcher | None) -> list[Tensor]:
         if grad_hidden is not None:
             multiply_into(grad_hidden[part], logits, weight)
         if grad_weight is not None:
-            multiply_into(grad_weight, logits.t(), x, adds=True)
+            multiply_into(grad_weight, logits.t(), x, adds=start > 0)
         if grad_bias is not None:
             grad_bias += logits.sum(0, dtype=loss.wide)
     del buffer
