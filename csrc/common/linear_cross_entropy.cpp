@@ -36,9 +36,11 @@ struct CrossEntropy {
     Pack total = filled(0);
     row.each([&](At at) { total += at.fill_tail(fast_exp(scores(at) - top), 0); });
     const float sum = row.sum(total);
+    // Not `logf`, which would need libm. `max` may drop a NaN, and the difference restores it.
+    const float log_sum = row.max(log(filled(sum))) + (sum - sum);
     const bool is_ignored = label == ignore_index;
     if (row.is_leader()) {
-      const float loss = logf(sum) + (1 - spread) * (top - own) + spread * (top - mean);
+      const float loss = log_sum + (1 - spread) * (top - own) + spread * (top - mean);
       losses[r] = is_ignored ? 0.0f : u64(label) < u64(row.width) ? loss : NAN;
     }
     if (!writes_gradient) return;
