@@ -41,7 +41,7 @@ def test_with_nothing_on_path_a_step_is_native_and_the_report_says_how(site):
 def test_a_missing_compilers_fix_is_the_extra(site):
     site.hide("ziglang")
     said = site.opdock("build", "adam", "--backend", "cpu", PATH="", status=1).stderr
-    assert re.search(r"no C\+\+ compiler.*\n.*pip install 'opdock\[compiler\]'", said)
+    assert re.search(r'no C\+\+ compiler.*\n.*pip install "opdock\[compiler\]"', said)
 
 
 def test_it_comes_after_the_systems_compilers_and_never_replaces_cxx(site, tmp_path):

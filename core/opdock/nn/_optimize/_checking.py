@@ -38,7 +38,7 @@ def inputs(width: int, scales: Sequence[float]) -> Iterator[Tensor]:
 
 
 def can_be_checked(module: Module) -> bool:
-    tensors = (*module._parameters.values(), *module._buffers.values())
+    tensors = tensors_in([*module._parameters.values(), *module._buffers.values()])
     return not (isinstance(module, torch.jit.ScriptModule) or any(map(is_lazy, tensors)))
 
 

@@ -99,7 +99,7 @@ class _Head:
                         else self.product(*self.factors)
                     )
                 for hook in (each._backward_hooks or {}).values() if real.requires_grad else ():
-                    real.register_hook(hook)  # type: ignore[no-untyped-call]
+                    real.register_hook(hook)
                 each._real, each._parent = real, None
         self.members = []
 
