@@ -39,16 +39,20 @@ def start() -> None:
         path = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
         # With no cache and a compiler that cannot run, only the wheel can give a kernel.
         variables = {"PYTHONPATH": path, "CXX": "none", "OPDOCK_CACHE_DIR": f"{folder}/cache"}
-        # Any optimizer imports torch._dynamo, which takes a second and varies by more than 100 ms.
-        setup = f"{_SETUP}; import torch._dynamo"
-        rounds = [
-            {name: in_new_process(work, setup, **variables) for name, work in _FIRST_STEP.items()}
-            for _ in range(5)
-        ]
+        first_step("A new process, from torch's import", _SETUP, variables)
+        # torch's optimizers import this, and ours do not. A program may have it already.
+        first_step("With torch._dynamo imported", f"{_SETUP}; import torch._dynamo", variables)
+
+
+def first_step(title: str, setup: str, variables: dict[str, str]) -> None:
+    rounds = [
+        {name: in_new_process(work, setup, **variables) for name, work in _FIRST_STEP.items()}
+        for _ in range(5)
+    ]
     seconds = {n: statistics.median(each[n]["seconds"] for each in rounds) for n in _FIRST_STEP}
     extra = seconds["opdock"] - seconds["torch"]
     verdict = f"{extra * 1e3:+.0f} ms (target +100 ms: {'met' if extra <= 0.1 else 'MISSED'})"
-    show("A new process, from torch's import to the end of its first AdamW step", seconds, verdict)
+    show(f"{title}, to the end of its first AdamW step", seconds, verdict)
 
 
 def kernels(name: str) -> list[float]:

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import os
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -273,3 +274,18 @@ def test_a_step_on_dense_tensors_allocates_nothing_of_their_size(dtype):
     with Watch():
         optimizer.step()
     assert max(sizes) == 1
+
+
+@pytest.mark.cpu_only
+def test_training_does_not_import_torchs_compiler(site):
+    code = """
+        import sys, torch, opdock
+        p = torch.ones(8)
+        p.grad = torch.ones(8)
+        optimizer = opdock.optim.AdamW([p])
+        optimizer.step()
+        optimizer.zero_grad()
+        assert p.grad is None and p[0] < 1
+        assert "torch._dynamo" not in sys.modules
+    """
+    site.run(code, OPDOCK_CACHE_DIR=os.environ["OPDOCK_CACHE_DIR"])

@@ -3,9 +3,11 @@
 A step checks everything and loads its kernels first, and only then changes anything.
 """
 
+import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from types import MethodType
 from typing import Any, ClassVar, overload
 
 import torch
@@ -24,6 +26,14 @@ from opdock.optim import _checkpoint
 from opdock.optim._group import EXTRAS, GroupWork, Needs
 
 _STATE_DTYPES = (None, torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def _without_importing_dynamo(method: Any) -> Any:
+    """Hiding a method from torch.compile imports it, which takes a second."""
+    if "torch._dynamo" in sys.modules:
+        return method
+    is_hidden = method.__code__.co_filename == torch._disable_dynamo.__code__.co_filename
+    return MethodType(method.__wrapped__, method.__self__) if is_hidden else method
 
 
 class MultiTensorOptimizer(Optimizer):
@@ -84,8 +94,11 @@ class MultiTensorOptimizer(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):  # torch has the error for anything else
             self._check_options(self.defaults | param_group)
-        super().add_param_group(param_group)
+        _without_importing_dynamo(super().add_param_group)(param_group)
         self._tell_grad_scaler()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        _without_importing_dynamo(super().zero_grad)(set_to_none)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Optimizer.__setstate__(self, state)
@@ -110,10 +123,10 @@ class MultiTensorOptimizer(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._step_eagerly()
+        _without_importing_dynamo(self._step_eagerly)()
         return loss
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @torch._disable_dynamo
     def _step_eagerly(self) -> None:
         with self._lock, torch.set_grad_enabled(bool(self.defaults.get("differentiable"))):
             while len(self._work) < len(self.param_groups):
