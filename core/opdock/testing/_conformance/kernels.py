@@ -87,6 +87,8 @@ class _Witness:
 
             def again() -> None:
                 torch.set_num_threads(1)  # as a DataLoader's worker does
+                # On Arm, torch's own products hang in a fork if they go through oneDNN.
+                torch._C._set_mkldnn_enabled(False)
                 with watching.speech():
                     self._kernel(*args, **kwargs)
 
