@@ -28,6 +28,7 @@ MODELS = {
     "distilgpt2": "distilbert/distilgpt2",
     "bert": "google-bert/bert-base-uncased",
 }
+KERNELS = ("rms_norm", "layer_norm", "swiglu", "bias_gelu", "rotary_embedding", "attention", "linear_cross_entropy")
 WORK = ("speed", "compiled", "memory", "bf16", "inference", "loss")
 
 
@@ -162,6 +163,8 @@ def main() -> None:
     arguments = parser.parse_args()
     work, rounds = arguments.work, arguments.rounds
     print(f"torch {torch.__version__}; oneDNN's product is {onednns_lead():.2f}x torch's here")
+    for name in KERNELS:
+        opdock.ops.load(name)
     for name in arguments.models:
         if "speed" in work or "compiled" in work:
             training(name, work, rounds)

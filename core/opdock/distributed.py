@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from opdock import _settings
+from opdock._log import warn
 from opdock._text import describe_exception
 from opdock.accelerator import get_accelerator
 from opdock.errors import OpdockError
@@ -43,6 +45,12 @@ def init(*, timeout: timedelta | None = None, **options: Any) -> torch.device:
     try:
         accelerator = get_accelerator()
         device = accelerator.set_device()
+        is_named = size > 1 and len(accelerator.devices) > 1 and accelerator._named is not None
+        if is_named and _settings.local_rank() not in (None, device.index):
+            warn(
+                f"rank {rank} uses {device}, which was named, and not its LOCAL_RANK's device; "
+                f"ranks that name the same device share it, so name just {accelerator.name!r}"
+            )
         backend = options.pop("backend", None) or accelerator.communication_backend
         if not backend:
             raise OpdockError(

@@ -55,6 +55,8 @@ def test_random_blocks_leave_the_programs_generators_alone():
         ("variable", {"global_block_end_indices": [1, 2]}, "one end for each of the 1"),
         ("bslongformer", {"global_block_indices": [-1]}, "at least 0, not -1"),
         ("bslongformer", {"global_block_end_indices": [0]}, "end_indices must be at least 1"),
+        ("variable", {"local_window_blocks": 4}, "local_window_blocks must be a list"),
+        ("bslongformer", {"global_block_indices": 0}, "global_block_indices must be a list"),
         ("bigbird", {"num_heads": 0}, "num_heads must be at least 1"),
     ],
 )

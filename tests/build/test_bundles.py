@@ -247,7 +247,12 @@ def test_deepspeeds_names_stand_for_the_ops_that_do_their_work(tmp_path, caplog)
     assert "async_io has no kernel to build" in caplog.text
 
 
-def test_a_built_in_op_that_a_backend_has_no_kernel_for_is_left_out(caplog):
+def test_a_bundle_that_would_be_empty_is_an_error(tmp_path, capsys):
+    assert main(["build", "async_io", "--out", str(tmp_path)]) == 1
+    assert "nothing was written" in capsys.readouterr().err
+
+
+def test_only_an_op_that_torch_serves_is_left_out_for_a_backend_with_no_kernel(caplog):
     class OneKernel:
         opdock_detect = staticmethod(opdock_cpu.opdock_detect)
         opdock_recipes = staticmethod(opdock_cpu.opdock_recipes)
@@ -257,6 +262,8 @@ def test_a_built_in_op_that_a_backend_has_no_kernel_for_is_left_out(caplog):
             return {"adam": opdock_cpu.opdock_kernels()["adam"]}
 
     with opdock.register_backend("one", OneKernel()):
-        requests = _prebuild.plan("one", ["lion", "adam"], "baseline", {}, pytest.fail)
+        requests = _prebuild.plan("one", ["attention", "adam"], "baseline", {}, pytest.fail)
+        with pytest.raises(opdock.BuildError, match="one has no sources for 'lion'"):
+            _prebuild.plan("one", ["lion", "adam"], "baseline", {}, pytest.fail)
     assert [request.op for request in requests] == ["adam"]
-    assert "lion is left out for one" in caplog.text
+    assert "attention is left out for one" in caplog.text

@@ -1,9 +1,10 @@
+import argparse
 import json
 
 import pytest
 
 import opdock
-from opdock.cli import main
+from opdock.cli import _check, main
 from opdock.registry._op_names import BUILT_IN
 from support.programs import script
 
@@ -76,3 +77,14 @@ def test_flags_cannot_be_abbreviated(words, capsys):
     with pytest.raises(SystemExit):
         main(words)
     assert "unrecognized arguments" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("value", ["auto", "cpu:0"])
+def test_check_takes_what_get_accelerator_takes(monkeypatch, value):
+    def runner(name, *_):
+        raise LookupError(name)
+
+    monkeypatch.setenv("OPDOCK_ACCELERATOR", value)
+    monkeypatch.setattr(_check, "CheckRunner", runner)
+    with pytest.raises(LookupError, match=r"^cpu$"):
+        _check.run(argparse.Namespace(op=None, backend=None, no_device=False, timeout=1))

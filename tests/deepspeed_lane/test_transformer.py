@@ -147,5 +147,7 @@ def test_bad_input(make):
         layer(x, PADDED.long())
     with pytest.raises(ValueError, match=r"must have shape \(2, 1, 1, 37\), not \(2, 9\)"):
         layer(x, PADDED[:, :9])
+    with pytest.raises(ValueError, match=r"not \(2, 1, 4, 37\)"):
+        layer(x, torch.zeros(2, 1, 4, 37))
     with pytest.raises(ValueError, match="read each parameter's"):
         layer(x, grads=[])

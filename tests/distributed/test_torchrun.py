@@ -89,6 +89,22 @@ def test_processes_of_another_launcher_train_apart_only_if_told_to(monkeypatch, 
     dist.destroy_process_group()
 
 
+def test_a_named_device_that_is_not_the_ranks_own_is_logged(monkeypatch, caplog):
+    class TwoCards:
+        @opdock.hookimpl
+        def opdock_detect(self):
+            cards = [opdock.Device(index=index, name="card") for index in range(2)]
+            return opdock.Detection(device_type="cpu", devices=cards, priority=0)
+
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    monkeypatch.setattr(opdock.distributed, "_meet", lambda _: (dist.HashStore(), 1, 2))
+    monkeypatch.setattr(opdock.distributed, "_agree", lambda *_: None)
+    monkeypatch.setattr(dist, "init_process_group", lambda *_, **__: None)
+    with opdock.register_backend("two", TwoCards()), opdock.use_accelerator("two:0"):
+        opdock.distributed.init(backend="gloo")
+    assert "not its LOCAL_RANK's device" in caplog.text
+
+
 def test_a_backend_may_be_named(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     opdock.distributed.init(backend="cpu:gloo")

@@ -4,10 +4,12 @@ import json
 import sys
 
 import pytest
+import torch
 
 from opdock import Accelerator, OpdockError
 from opdock.accelerator._peak import Peak
 from opdock.cli import main
+from opdock.flops._tensors import like_most_weights
 
 SOURCE = """
 from torch import nn
@@ -81,6 +83,11 @@ def test_mfu_is_the_rate_of_both_passes_products_over_the_peak(flops, monkeypatc
     assert "% of 2.00 MFLOP/s, measured in float64 on cpu" in flops(*words, "--latency")[1]
     assert json.loads(flops(*words, "--json")[1])["mfu"] is None
     assert list(map(str, asked)) == ["torch.float64"] * 2
+
+
+def test_mfu_takes_the_dtype_of_the_largest_weight():
+    model = torch.nn.Sequential(torch.nn.LayerNorm(8), torch.nn.Linear(8, 4).bfloat16())
+    assert like_most_weights(model).dtype == torch.bfloat16
 
 
 def test_a_peak_that_cannot_be_measured_costs_only_the_mfu(flops, monkeypatch, caplog):

@@ -8,7 +8,7 @@ import pytest
 import opdock
 from opdock.ops._definition import definition
 from opdock.ops._schema import Schema
-from opdock.registry._op_names import BUILT_IN
+from opdock.registry._op_names import BUILT_IN, TORCH_SERVES
 from support.programs import ROOT
 
 OPTIMIZER = "table, step, options", None
@@ -55,6 +55,7 @@ def test_the_manual_states_those_arguments(name):
 def test_a_definition_is_complete(name):
     op = definition(name)
     assert getattr(opdock.ops, name) is op.function
+    assert op.torch_serves == (name in TORCH_SERVES)
     assert all([op.trial, op.examples, op.flops, op.native])
     for each in filter(None, (op, op.backward)):
         assert each.run_lists or ", ".join(Schema(each.schema).names) == parameters(each)

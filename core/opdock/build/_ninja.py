@@ -114,6 +114,12 @@ def _find_ninja() -> str:
 
 
 def _write_files(recipe: Recipe, work: Path) -> None:
+    if os.name == "nt" and hasattr(sys, "frozen"):
+        raise BuildError(
+            "a frozen program cannot build kernels on Windows.",
+            found="its build steps need a Python interpreter",
+            fix="ship a bundle with it, from `opdock build`",
+        )
     python = f'"{sys.executable.replace("$", "$$")}" -I -S'  # no quote can be in a Windows path
     command = f"{python} .$n.py" if os.name == "nt" else "exec /bin/sh .$n.sh"
     lines = ["rule step", f"  command = {command}", "  description = step"]

@@ -12,7 +12,7 @@ from opdock.build._builder import Artifact, Request
 from opdock.build._ninja import job_count
 from opdock.errors import BuildError, OpdockError
 from opdock.hookspecs import Sources, Unavailable
-from opdock.registry._op_names import BUILT_IN
+from opdock.registry._op_names import TORCH_SERVES
 
 #: A package's op: its qualified name, and its sources by backend.
 Published = tuple[str, Mapping[str, Sources]]
@@ -38,7 +38,7 @@ def plan(
         if (own := registry.sources_for(backend, by))
     }
     sources |= {name: (name, each) for name, each in kernels.items() if isinstance(each, Sources)}
-    without_kernel = [op for op in ops if sources and op in BUILT_IN and op not in sources]
+    without_kernel = [op for op in ops if sources and op in TORCH_SERVES and op not in sources]
     if unknown := [op for op in ops if op not in (*sources, *without_kernel)]:
         raise BuildError(
             f"{backend.name} has no sources for {listing(map(repr, unknown))}.",

@@ -85,6 +85,12 @@ def run(arguments: argparse.Namespace) -> int:
             f"{listing(failed)} could not be built.",
             fix="correct the causes above, or name only the ops that you need",
         )
+    if not built and (package or arguments.out):
+        raise OpdockError(
+            "nothing was written.",
+            found=f"there is no kernel to build for {listing(arguments.ops)}",
+            fix="name other ops, or none to build them all",
+        )
     return 0
 
 

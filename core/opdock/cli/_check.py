@@ -6,9 +6,10 @@ from collections import Counter
 from contextlib import closing
 
 import opdock
-from opdock import _settings
+from opdock import registry
 from opdock._table import table
 from opdock._text import listing, printable
+from opdock.accelerator._selection import forced
 from opdock.testing._conformance.check_runner import TIMEOUT, CheckRunner
 from opdock.testing._conformance.plan import check_names
 
@@ -50,7 +51,10 @@ def run(arguments: argparse.Namespace) -> int:
     checks = check_names(arguments.op and [op.strip() for op in ",".join(arguments.op).split(",")])
     name = arguments.backend
     if name is None:
-        name = _settings.forced_accelerator() or opdock.get_accelerator().name
+        name = forced()
+        # A backend's name is taken as it is, since a broken one can be checked too.
+        if name not in registry.names():
+            name = opdock.get_accelerator().name
     widest = [("", check, "") for check in checks]
     outcomes = []
     with closing(CheckRunner(name, not arguments.no_device, arguments.timeout)) as runner:

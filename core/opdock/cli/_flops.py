@@ -97,7 +97,7 @@ def _profile(arguments: argparse.Namespace) -> "tuple[Profile, torch.Tensor]":
     from opdock.flops import profile  # imports torch, which --help does without
     from opdock.flops._call import is_lazy
     from opdock.flops._command_line import load_model, parse_inputs
-    from opdock.flops._tensors import like_input
+    from opdock.flops._tensors import like_most_weights
 
     inputs = parse_inputs(arguments.input)
     device = arguments.device and _device(arguments.device)
@@ -115,7 +115,7 @@ def _profile(arguments: argparse.Namespace) -> "tuple[Profile, torch.Tensor]":
         result = profile(
             model, args, kwargs, backward=arguments.backward, latency=arguments.latency
         )
-        return result, like_input(model)
+        return result, like_most_weights(model)
     except OpdockError:
         raise
     except Exception as error:

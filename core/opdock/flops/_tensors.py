@@ -28,6 +28,12 @@ def like_input(model: nn.Module) -> Tensor:
     return next(floats, torch.empty(0, device=parameters[0].device if parameters else None))
 
 
+def like_most_weights(model: nn.Module) -> Tensor:
+    """A tensor with the dtype and the device of the products, which small fp32 norms do not set."""
+    floats = (parameter for parameter in model.parameters() if parameter.is_floating_point())
+    return max(floats, key=Tensor.numel, default=like_input(model))
+
+
 def is_sparse(tensor: Tensor) -> bool:
     return "sparse" in str(tensor.layout)
 

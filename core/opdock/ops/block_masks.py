@@ -6,7 +6,7 @@ layout works on whole blocks, so pass `causal=True` to `attention` as well.
 """
 
 import random
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Literal
 
 import torch
@@ -79,6 +79,7 @@ def variable(
     seed: int = 0,
 ) -> Tensor:
     """Separate windows of the given sizes, of which the last repeats; global and random blocks."""
+    _check_lists(local_window_blocks=local_window_blocks)
     if not local_window_blocks:
         raise ValueError("local_window_blocks must hold at least one size")
     for size in local_window_blocks:
@@ -150,7 +151,14 @@ def _windows(blocks: int, sizes: Sequence[int], attention: Direction) -> Tensor:
     return _directed(mask, attention)
 
 
+def _check_lists(**lists: object) -> None:
+    for name, value in lists.items():
+        if not isinstance(value, Collection):
+            raise TypeError(f"{name} must be a list of whole numbers, not {value!r}")
+
+
 def _spans(starts: Sequence[int], ends: Sequence[int] | None) -> list[tuple[int, int]]:
+    _check_lists(global_block_indices=starts, global_block_end_indices=() if ends is None else ends)
     for start in starts:
         _check_counts(0, global_block_indices=start)
     ends = [start + 1 for start in starts] if ends is None else ends

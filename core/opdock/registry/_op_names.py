@@ -8,6 +8,9 @@ from opdock.registry._registry import entries
 _FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "ops", "_builtin")
 BUILT_IN = tuple(m.name for m in pkgutil.iter_modules([_FOLDER]) if not m.name.startswith("_"))
 
+#: Those whose definitions have `torch_serves`, and so need no kernel on a GPU.
+TORCH_SERVES = ("attention",)
+
 #: DeepSpeed's names for its ops, and ours that do their work. `opdock build` takes both.
 DEEPSPEED_NAMES = {
     "async_io": (),
@@ -17,7 +20,6 @@ DEEPSPEED_NAMES = {
     "fused_adam": ("adam",),
     "fused_lamb": ("lamb",),
     "fused_lion": ("lion",),
-    "quantizer": ("quantize", "dequantize"),
     "sparse_attn": ("attention",),
     "stochastic_transformer": ("attention", "layer_norm", "bias_gelu"),
     "transformer": ("attention", "layer_norm", "bias_gelu"),

@@ -122,7 +122,7 @@ OPDOCK_INLINE void mask_scores(float* scores, const Keys& keys, i64 seen, i64 fi
 }
 
 // A weight's fate is a hash of the seed, its query and its key, so any thread can tell it in either
-// pass. `_kept` in opdock.ops._builtin._attention_reference is the same, bit for bit.
+// pass. `_dropout` in opdock.ops._builtin._attention_reference is the same, bit for bit.
 class Dropout {
  public:
   explicit Dropout(const Problem& p)

@@ -141,10 +141,12 @@ def _by_zig_alone(
 def _system_recipe(
     compiler: Compiler, sources: Sources, platform: Platform, level: Level
 ) -> Recipe:
-    link_flags = _LINK_FLAGS if platform.system == "linux" else ("-shared",)
+    is_linux = platform.system == "linux"
+    oldest = () if is_linux else ("-mmacosx-version-min=11.0",)  # as a wheel's tag promises
+    flags, link_flags = (*level.flags, *oldest), _LINK_FLAGS if is_linux else ("-shared", *oldest)
     return Recipe(
         toolchain=shlex.join(compiler.words),
-        steps=_steps(compiler.words, level.flags, link_flags, sources, platform),
+        steps=_steps(compiler.words, flags, link_flags, sources, platform),
         tools=programs_of(compiler),
         variables=VARIABLES,
     )

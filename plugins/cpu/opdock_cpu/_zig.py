@@ -19,6 +19,8 @@ LINK_FLAGS = ("-O2", "-s")
 
 
 def find() -> str | None:
+    if hasattr(sys, "frozen"):  # `sys.executable` would start the program again, and not SCRIPT
+        return None
     try:
         spec = importlib.util.find_spec("ziglang")
     except (ImportError, ValueError):

@@ -62,7 +62,7 @@ class _Function:
                 f"hidden_states must have shape (batch, positions, {config.hidden_size}), "
                 f"not {tuple(x.shape)}"
             )
-        out = _layer(x, _added_mask(mask, x), config, *parameters)
+        out = _layer(x, _added_mask(mask, x, config.heads), config, *parameters)
         return (out,) if config.return_tuple else out
 
 
@@ -98,7 +98,7 @@ def _layer(x: Tensor, mask: Tensor | None, config: Any, *parameters: Tensor) -> 
     return ops.layer_norm(out, norm_w, norm_b, eps, residual=normed)[0]
 
 
-def _added_mask(mask: Tensor | None, x: Tensor) -> Tensor | None:
+def _added_mask(mask: Tensor | None, x: Tensor, heads: int) -> Tensor | None:
     """With four dimensions. DeepSpeed reads one value for each key, whatever the shape."""
     if mask is None:
         return None
@@ -110,7 +110,10 @@ def _added_mask(mask: Tensor | None, x: Tensor) -> Tensor | None:
         )
     if mask.shape in ((batch, length), (batch, 1, length)):
         mask = mask.reshape(batch, 1, 1, length)
-    if mask.dim() != 4 or mask.size(0) not in (1, batch) or mask.size(3) != length:
+    fits = all(
+        own in (1, size) for own, size in zip(mask.shape, (batch, heads, length), strict=False)
+    )
+    if mask.dim() != 4 or not fits or mask.size(3) != length:
         raise ValueError(
             f"attention_mask must have shape {(batch, 1, 1, length)}, not {tuple(mask.shape)}"
         )
