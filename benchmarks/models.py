@@ -28,7 +28,15 @@ MODELS = {
     "distilgpt2": "distilbert/distilgpt2",
     "bert": "google-bert/bert-base-uncased",
 }
-KERNELS = ("rms_norm", "layer_norm", "swiglu", "bias_gelu", "rotary_embedding", "attention", "linear_cross_entropy")
+KERNELS = (
+    "rms_norm",
+    "layer_norm",
+    "swiglu",
+    "bias_gelu",
+    "rotary_embedding",
+    "attention",
+    "linear_cross_entropy",
+)
 WORK = ("speed", "compiled", "memory", "bf16", "inference", "loss")
 
 

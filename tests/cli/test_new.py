@@ -3,18 +3,12 @@
 import json
 import re
 import subprocess
-import sys
 
 import pytest
 
 from opdock.cli import main
 from support.programs import Site
 from support.stand_ins import in_packages, rocm_path
-
-
-def pip_install(site, what):
-    options = ["--no-index", "--no-build-isolation", "--target", site.folder]
-    subprocess.run([sys.executable, "-m", "pip", "install", "-q", *options, what], check=True)
 
 
 @pytest.fixture(scope="module")
@@ -24,17 +18,13 @@ def site(tmp_path_factory):
         patch.chdir(folder)
         assert main(["new", "op", "my_axpy"]) == 0
     site = Site(folder)
-    pip_install(site, folder / "my_axpy")
+    site.pip_install(folder / "my_axpy")
     return site
 
 
 @pytest.mark.slow
 def test_it_passes_its_own_test(site):
-    tests = site.folder.with_name("my_axpy") / "tests"
-    done = site.run(
-        f"import pytest; raise SystemExit(pytest.main([{str(tests)!r}]))", cwd=site.folder
-    )
-    assert "1 passed" in done.stdout
+    assert "1 passed" in site.pytest(site.folder.with_name("my_axpy")).stdout
 
 
 @pytest.mark.slow
@@ -77,7 +67,7 @@ def test_one_wheel_holds_it_for_all_three_backends_and_is_found_once_installed(s
     assert first.read_bytes() == second.read_bytes()
 
     user = Site(tmp_path)
-    pip_install(user, first)
+    user.pip_install(first)
     manifest = json.loads((user.folder / "my_kernels/manifest.json").read_text())
     assert {item["backend"] for item in manifest["artifacts"]} == {"cpu", "cuda", "rocm"}
     code = """

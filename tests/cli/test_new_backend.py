@@ -1,7 +1,5 @@
 """`opdock new backend`, and the life of the package that it writes."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -17,8 +15,7 @@ def site(tmp_path_factory):
         patch.chdir(folder)
         assert main(["new", "backend", "my_npu"]) == 0
     site = Site(folder)
-    options = ["--no-index", "--no-build-isolation", "--target", site.folder, folder / "my_npu"]
-    subprocess.run([sys.executable, "-m", "pip", "install", "-q", *options], check=True)
+    site.pip_install(folder / "my_npu")
     return site
 
 

@@ -48,6 +48,19 @@ def test_a_packages_bundle_still_runs_after_opdocks_headers_change(monkeypatch, 
         opdock.ops.load(op.name).kernel.args[0]("ramp", out, size=1)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("project", "passes"),
+    [("backend_plugin", "[op:snake]"), ("old_axpy", "test_the_kernel_matches_the_reference")],
+)
+def test_a_package_written_for_0_1_passes_its_own_tests(project, passes, site):
+    """That release's example plugin, and what its `opdock new op` wrote."""
+    site.pip_install(HERE / "programs-0.1" / project)
+    output = site.pytest(HERE / "programs-0.1" / project).stdout
+    assert f"{passes} PASSED" in output
+    assert "skipped" not in output
+
+
 def fields(value, path=""):
     if isinstance(value, dict):
         return {each for key, item in value.items() for each in fields(item, f"{path}.{key}")}

@@ -52,6 +52,15 @@ class Site:
         (info / "entry_points.txt").write_text(f"[opdock]\n{name} = {module}\n")
         return info
 
+    def pip_install(self, *what):
+        options = ["--no-index", "--no-build-isolation", "--target", self.folder]
+        subprocess.run([sys.executable, "-m", "pip", "install", "-q", *options, *what], check=True)
+
+    def pytest(self, project):
+        """Runs a project's own tests, with its own settings."""
+        words = ["-v", "-p", "no:cacheprovider", "-c", f"{project}/pyproject.toml", str(project)]
+        return self.run(f"import pytest; raise SystemExit(pytest.main({words!r}))", cwd=self.folder)
+
     def hide(self, package):
         """A module that cannot be imported takes the place of an installed package."""
         (self.folder / f"{package}.py").write_text("raise ImportError('not installed')")

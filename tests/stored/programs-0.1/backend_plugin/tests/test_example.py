@@ -1,0 +1,6 @@
+from opdock.testing import BackendSuite
+
+
+class TestExample(BackendSuite):
+    backend = "example"
+    ops = ("snake",)
