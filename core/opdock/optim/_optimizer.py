@@ -12,6 +12,7 @@ from typing import Any, ClassVar, overload
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
@@ -32,7 +33,7 @@ def _without_importing_dynamo(method: Any) -> Any:
     """Hiding a method from torch.compile imports it, which takes a second."""
     if "torch._dynamo" in sys.modules:
         return method
-    is_hidden = method.__code__.co_filename == torch._disable_dynamo.__code__.co_filename
+    is_hidden = method.__code__.co_filename == _disable_dynamo.__code__.co_filename
     return MethodType(method.__wrapped__, method.__self__) if is_hidden else method
 
 
@@ -126,7 +127,7 @@ class MultiTensorOptimizer(Optimizer):
         _without_importing_dynamo(self._step_eagerly)()
         return loss
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def _step_eagerly(self) -> None:
         with self._lock, torch.set_grad_enabled(bool(self.defaults.get("differentiable"))):
             while len(self._work) < len(self.param_groups):
