@@ -15,6 +15,7 @@ OPTIMIZER = "table, step, options", None
 NORM = "x, weight, bias, residual, eps", "grad, x, weight, grad_sum, eps, sums"
 ATTENTION = "q, k, v, causal, dropout_p, scale, key_mask, block_mask, block_size, seed"
 LOSS = "hidden, weight, labels, bias, ignore_index, label_smoothing, softcap, wanted"
+PACKED = "codes, scales, offsets, shape, bits, group_size"
 CALLABLES = {
     "adagrad": OPTIMIZER,
     "adam": OPTIMIZER,
@@ -27,6 +28,7 @@ CALLABLES = {
     "linear_cross_entropy": (LOSS, f"grad, {LOSS}"),
     "lion": OPTIMIZER,
     "quantize": ("x, bits, group_size, symmetric, seed", None),
+    "quantized_linear": (f"x, {PACKED}, bias", f"grad, {PACKED}"),
     "rms_norm": NORM,
     "rotary_embedding": ("x, cos, sin, interleaved", "grad, cos, sin, interleaved"),
     "scaled_masked_softmax": ("x, mask, scale, causal", "grad, out, scale"),

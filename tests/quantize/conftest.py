@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import opdock
+from opdock.ops._launch import Launcher
 
 
 @pytest.fixture
@@ -24,3 +25,20 @@ def kernel_calls(monkeypatch):
     for name in ("quantize", "dequantize"):
         spy_on(opdock.ops.load(name, torch.get_default_device()))
     return calls
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """Counts the launches of each native kernel."""
+    counts = Counter()
+
+    def counting(launch):
+        def counted(self, name, *arguments, **options):
+            launch(self, name, *arguments, **options)
+            counts[name] += 1
+
+        return counted
+
+    for method in ("__call__", "bare"):
+        monkeypatch.setattr(Launcher, method, counting(getattr(Launcher, method)))
+    return counts

@@ -40,6 +40,7 @@ if TYPE_CHECKING:  # which cannot follow the loop
     from opdock.ops._builtin.linear_cross_entropy import *
     from opdock.ops._builtin.lion import *
     from opdock.ops._builtin.quantize import *
+    from opdock.ops._builtin.quantized_linear import *
     from opdock.ops._builtin.rms_norm import *
     from opdock.ops._builtin.rotary_embedding import *
     from opdock.ops._builtin.scaled_masked_softmax import *

@@ -91,6 +91,14 @@ def multiply_into(out: Tensor, a: Tensor, b: Tensor, adds: bool = False) -> None
         (target.add_ if adds else target.copy_)(tile)
 
 
+def working_dtype(a: Tensor, columns: int, layout: str) -> torch.dtype:
+    """For a right factor that is yet to be made: fp32 if the engine would widen it anyway."""
+    if not a.is_cpu or a.dtype == torch.float32:
+        return a.dtype
+    is_small = a.numel() * columns < LEAST_MACS  # too small to be worth a measurement
+    return torch.float32 if is_small or choose(a.dtype, LAYOUTS[layout]).widens else a.dtype
+
+
 def is_all_torch(dtype: torch.dtype) -> bool:
     """Whether no pass of a linear layer on the CPU would gain anything here."""
     return all(choose(dtype, layout) is TORCH for layout in LAYOUTS.values())

@@ -1,6 +1,6 @@
 """The `dequantize` op: the values that a `Quantized` stands for."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -34,8 +34,7 @@ def dequantize(quantized: Quantized, dtype: torch.dtype | None = None) -> Tensor
     _format.check_version(quantized.version)
     q, dtype = quantized, quantized.dtype if dtype is None else dtype
     with torch.no_grad():
-        values: Tensor = _run(q.codes, q.scales, q.offsets, q.shape, dtype, q.bits, q.group_size)
-    return values
+        return unpack(q.codes, q.scales, q.offsets, q.shape, dtype, q.bits, q.group_size)
 
 
 def _empty_values(
@@ -89,4 +88,5 @@ OP = Definition(
     examples=[partial(cases_of, "dequantize", _rivals)],
     flops=lambda out, codes, scales, offsets, *_: (1 + (offsets is not None)) * out.numel(),
 )
-_run = register(OP).run
+#: Takes the schema's arguments, and so serves for a part of a `Quantized` too.
+unpack: Callable[..., Tensor] = register(OP).run
