@@ -78,6 +78,7 @@ def test_autograd_refuses_values_saved_before_or_during_a_read(held, path):
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         before.backward()
     during = (weight * weight).sum()
+    assert during.item() == 4  # which waits, or on a GPU the read would race with it
     held.release()
     future.result()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):

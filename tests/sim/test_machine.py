@@ -50,6 +50,7 @@ def test_settings_are_read(text, wanted):
         ("memory=1G", "512MiB"),
         ("memory=-1", "512MiB"),
         ("warp=16", "32 or 64"),
+        ("races=off", "raise or ignore"),
         ("warp=32 warp=64", "give warp once"),
         ("without=float64", "bf16,fp16,fp64"),
     ],
@@ -87,8 +88,11 @@ def test_the_machine_is_as_described(site):
         with pytest.raises(torch.OutOfMemoryError, match="600000 bytes, and 448576 of its 1048576"):
             x.exp()
         assert x.to("sim:1").sum() == 150_000
+        with torch.sim.stream(torch.sim.Stream()):
+            assert torch.zeros(2).pin_memory().copy_(x[:2], non_blocking=True).tolist() == [1, 1]
     """
-    site.run(code, OPDOCK_SIM="devices=3 memory=1MiB without=fp64,bf16", SIM_VISIBLE_DEVICES="2,0")
+    machine = "devices=3 memory=1MiB without=fp64,bf16 races=ignore"
+    site.run(code, OPDOCK_SIM=machine, SIM_VISIBLE_DEVICES="2,0")
 
 
 def test_a_slot_that_is_taken_names_the_cause_and_the_fix(site):

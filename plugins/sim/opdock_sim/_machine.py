@@ -24,6 +24,7 @@ class Machine(NamedTuple):
     warp: int = 32
     without: Sequence[str] = ()
     timeout: int = 30  # seconds, for one block of a kernel
+    races: str = "raise"  # between streams, or the host and a copy
     visible: Sequence[int] = ()
 
 
@@ -49,6 +50,7 @@ _SETTINGS: dict[str, tuple[Callable[[str], Any], str]] = {
     "warp": ({"32": 32, "64": 64}.get, "32 or 64"),
     "without": (_dtypes, f"any of {','.join(OPTIONAL_DTYPES)}"),
     "timeout": (lambda text: _number(text, 10**6), "a whole number of seconds above 0"),
+    "races": ({"raise": "raise", "ignore": "ignore"}.get, "raise or ignore"),
 }
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from opdock import gpu
 
-_LAUNCH = struct.Struct("PPNP7q3i0P")  # Launch in emulator/launch.h
+_LAUNCH = struct.Struct("PPNP7q3iP")  # Launch in emulator/launch.h
 _REFUSED, _FAULTED = 1, 2  # Outcome, there
 
 
@@ -46,9 +46,11 @@ class EmulatorRuntime(gpu.Runtime):
         finder = _address(library.sim_find_allocation)
         shape = *launch.blocks, *launch.threads, launch.shared_bytes
         device = launch.device, machine.warp, machine.timeout
-        packed = _LAUNCH.pack(kernel.address, *arguments, finder, *shape, *device)
+        note_access = _address(library.sim_note_kernels_access)
+        packed = _LAUNCH.pack(kernel.address, *arguments, finder, *shape, *device, note_access)
         reason = ctypes.create_string_buffer(512)
         outcome = kernel.run(packed, reason, len(reason))
+        race = library.sim_take_kernels_race().decode()
         if outcome == _REFUSED:
             raise gpu.DriverError(
                 f"the kernel {kernel.name} cannot be launched: {os.fsdecode(reason.value)}",
@@ -61,3 +63,5 @@ class EmulatorRuntime(gpu.Runtime):
                 f"in the kernel {kernel.name}, {os.fsdecode(reason.value)}",
                 fix="correct the kernel: on a GPU it would hang, fault or give wrong results",
             )
+        if race:
+            raise gpu.KernelFault(f"at the launch of {kernel.name}, {race}")

@@ -29,7 +29,7 @@
 inline opdock_sim::Outcome emulate(void* function, const unsigned (&blocks)[3], const unsigned (&threads)[3],
                                    unsigned shared_bytes, int warp, const void* packed) {
   const opdock_sim::Launch launch{function, packed, 4096, nullptr, {blocks[0], blocks[1], blocks[2]},
-                                  {threads[0], threads[1], threads[2]}, shared_bytes, 0, warp, 600};
+                                  {threads[0], threads[1], threads[2]}, shared_bytes, 0, warp, 600, nullptr};
   return opdock_sim_run(&launch, nullptr, 0);
 }
 

@@ -31,7 +31,9 @@ def _start() -> ctypes.CDLL:
     path = opdock.load_extension("opdock_sim", sources, ["-O0"], is_python_module=False)
     loaded = ctypes.CDLL(path)
     loaded.sim_start.restype, loaded.sim_count_waits.restype = ctypes.c_bool, ctypes.c_char_p
-    if not loaded.sim_start(len(machine.visible), ctypes.c_size_t(machine.memory)):
+    loaded.sim_take_kernels_race.restype = ctypes.c_char_p
+    memory, checks_races = ctypes.c_size_t(machine.memory), machine.races == "raise"
+    if not loaded.sim_start(len(machine.visible), memory, checks_races):
         raise _slot_is_taken("a package that has not named its device")
     rename_privateuse1_backend("sim")
     for capability in machine.without:

@@ -56,7 +56,6 @@ def _can_take_data_of(tensor: Tensor, other: Tensor) -> bool:
 
 def register() -> None:
     _library.impl("native_dropout", _dropout, "PrivateUse1")
-    _library.impl("record_stream", lambda tensor, stream: None, "PrivateUse1")
     # Above autograd too, which then differentiates their parts.
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         _library.impl("_thnn_fused_lstm_cell", _lstm_cell, key)

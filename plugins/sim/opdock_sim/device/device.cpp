@@ -1,4 +1,5 @@
-// Devices, streams, events and generators. Work is done when a call returns, so none is queued.
+// Devices, streams, events and generators. Work is done when a call returns, so none is queued:
+// streams.cpp checks that a GPU would have done it in that order.
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
@@ -29,7 +30,14 @@ std::mutex& waits_lock = *new std::mutex;
 std::string& waits = *new std::string;  // a line for each, while anyone is counting
 int counters;
 
-using Time = std::chrono::steady_clock::time_point;
+struct Event {
+  std::chrono::steady_clock::time_point time;
+  Clock work;
+};
+
+Event& event_at(void* event) { return *static_cast<Event*>(event); }
+
+thread_local std::string kernels_race;
 
 c10::Stream stream_on(c10::Device device, c10::StreamId id) {
   return c10::Stream(c10::Stream::UNSAFE, c10::Device(kSim, index_of(device)), id);
@@ -45,7 +53,7 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
     return {kSim, std::exchange(current, index_of(device))};
   }
   void synchronizeDevice(c10::DeviceIndex device) const override {
-    index_of({kSim, device});
+    host_waits_for_device(index_of({kSim, device}));
     note_wait("synchronize");
   }
 
@@ -59,22 +67,37 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
   c10::Stream exchangeStream(c10::Stream stream) const noexcept override {
     return stream_on(stream.device(), std::exchange(current_stream[stream.device_index()], stream.id()));
   }
-  bool queryStream(const c10::Stream&) const override { return true; }
-  void synchronizeStream(const c10::Stream&) const override { note_wait("Stream.synchronize"); }
+  // A host that is told that work is done knows as much as one that has waited.
+  bool queryStream(const c10::Stream& stream) const override { return host_waits(work_so_far(key_of(stream))), true; }
+  void synchronizeStream(const c10::Stream& stream) const override {
+    queryStream(stream);
+    note_wait("Stream.synchronize");
+  }
+  void recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& stream) const override {
+    note_record_stream(static_cast<const char*>(data.get()), key_of(stream));
+  }
 
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex device, c10::EventFlag) const override {
     TORCH_CHECK(device == -1 || device == stream.device_index(), "this event belongs to sim:", int(device),
                 ", so it cannot be recorded on ", stream.device(), "; make another");
-    if (!*event) *event = new Time;
-    *static_cast<Time*>(*event) = std::chrono::steady_clock::now();
+    if (!*event) *event = new Event;
+    event_at(*event) = {std::chrono::steady_clock::now(), work_so_far(key_of(stream))};
   }
-  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete static_cast<Time*>(event); }
-  void block(void*, const c10::Stream&) const override {}
-  bool queryEvent(void*) const override { return true; }
-  void synchronizeEvent(void*) const override { note_wait("Event.synchronize"); }
+  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete static_cast<Event*>(event); }
+  void block(void* event, const c10::Stream& stream) const override {
+    if (event) stream_waits(key_of(stream), event_at(event).work);
+  }
+  bool queryEvent(void* event) const override {
+    if (event) host_waits(event_at(event).work);
+    return true;
+  }
+  void synchronizeEvent(void* event) const override {
+    queryEvent(event);
+    note_wait("Event.synchronize");
+  }
   double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
     TORCH_CHECK(start && end, "both events must be recorded before their time is read");
-    return std::chrono::duration<double, std::milli>(*static_cast<Time*>(end) - *static_cast<Time*>(start)).count();
+    return std::chrono::duration<double, std::milli>(event_at(end).time - event_at(start).time).count();
   }
 };
 
@@ -136,6 +159,9 @@ c10::DeviceIndex index_of(c10::Device device) {
   return device.has_index() ? device.index() : current;
 }
 
+StreamKey current_stream_of(c10::DeviceIndex device) { return {device, current_stream[device]}; }
+StreamKey key_of(const c10::Stream& stream) { return {stream.device_index(), stream.id()}; }
+
 void note_wait(const std::string& cause) {
   const std::lock_guard<std::mutex> held(waits_lock);
   if (counters) waits += cause + '\n';
@@ -149,7 +175,7 @@ at::Generator host_generator(const std::optional<at::Generator>& given, c10::Dev
 }
 
 // False if another package has taken torch's one slot for an outside device.
-SIM_EXPORT bool sim_start(int count, size_t bytes_of_each_device) {
+SIM_EXPORT bool sim_start(int count, size_t bytes_of_each_device, bool checks_races) {
   if (at::isPrivateUse1HooksRegistered() || c10::impl::hasDeviceGuardImpl(kSim)) return false;
   devices = count;
   c10::impl::DeviceGuardImplRegistrar(kSim, new Guard);
@@ -158,6 +184,7 @@ SIM_EXPORT bool sim_start(int count, size_t bytes_of_each_device) {
 #if !ASKS_HOOKS_FOR_GENERATORS
   at::_GeneratorRegister([hooks](c10::DeviceIndex device) { return hooks->getNewGenerator(device); });
 #endif
+  start_streams(checks_races);
   start_memory(bytes_of_each_device);
   start_ops();
   return true;
@@ -165,6 +192,22 @@ SIM_EXPORT bool sim_start(int count, size_t bytes_of_each_device) {
 
 SIM_EXPORT void sim_add_default_generator(c10::GeneratorImpl* generator) {
   default_generators.emplace_back(c10::intrusive_ptr<c10::GeneratorImpl>::reclaim_copy(generator));
+}
+
+// The emulator calls this, and nothing may be thrown through it.
+SIM_EXPORT void sim_note_kernels_access(const char* address, int device, bool is_write) {
+  try {
+    note_use(current_stream_of(device), {address, address + 1, is_write}, "a kernel");
+  } catch (const std::runtime_error& race) {
+    kernels_race = race.what();
+  }
+}
+
+// The race in this thread's last launch, or an empty text.
+SIM_EXPORT const char* sim_take_kernels_race() {
+  static thread_local std::string taken;
+  taken = std::exchange(kernels_race, "");
+  return taken.c_str();
 }
 
 // Adds or removes a counter, and returns the waits since the oldest one began.

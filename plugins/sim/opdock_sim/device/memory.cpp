@@ -38,6 +38,7 @@ Usage usage[kMostDevices];
 size_t capacity;
 
 void release(void* address) {
+  note_release(static_cast<char*>(address));
   {
     const std::lock_guard<std::mutex> held(lock);
     const auto found = allocations.find(static_cast<char*>(address));
@@ -83,6 +84,7 @@ Usage read_usage(int device, bool reset_peak = false) {
 struct PinnedAllocator : c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     void* address = acquire(bytes, kPinned);
+    if (address) note_allocation(static_cast<char*>(address), bytes, {kPinned, 0});
     return {address, address, release, c10::Device(c10::DeviceType::CPU)};
   }
   void copy_data(void* to, const void* from, size_t bytes) const override { std::memcpy(to, from, bytes); }
@@ -92,7 +94,9 @@ struct PinnedAllocator : c10::Allocator {
 struct Figures : c10::DeviceAllocator {
   bool initialized() { return true; }
   void emptyCache(c10::MempoolId_t) {}
-  void recordStream(const c10::DataPtr&, c10::Stream) {}
+  void recordStream(const c10::DataPtr& data, c10::Stream stream) {
+    note_record_stream(static_cast<const char*>(data.get()), key_of(stream));
+  }
   void resetAccumulatedStats(c10::DeviceIndex) {}
   void resetPeakStats(c10::DeviceIndex device) { read_usage(index_of({kSim, device}), true); }
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) {
@@ -120,6 +124,7 @@ struct DeviceAllocator : Figures {
 
 c10::DataPtr allocate(size_t bytes, c10::DeviceIndex device) {
   void* address = acquire(bytes, device);
+  if (address) note_allocation(static_cast<char*>(address), bytes, current_stream_of(device));
   return {address, address, release, c10::Device(kSim, device)};
 }
 

@@ -23,6 +23,8 @@ const Names kCopyFromHost = {"aten::index", "aten::_index_put_impl_", "aten::_ct
 const Names kByName = {"aten::convolution", "aten::convolution_backward", "aten::copy_", "aten::scalar_tensor"};
 // Ops that are written below, or in _ops.py.
 const Names kOwn = {"aten::empty", "aten::empty_strided", "aten::native_dropout"};
+// Ops with one of these in their name may use only part of their first argument.
+const char* const kSelecting[] = {"index", "scatter", "gather", "embedding", "masked", "::put", "::take"};
 
 std::set<c10::ScalarType> left_out;
 
@@ -63,6 +65,13 @@ size_t count(const IValue& list, bool (*test)(const IValue&)) {
   return std::count_if(list.toListRef().begin(), list.toListRef().end(), test);
 }
 
+// The bytes that an op surely uses. A view with gaps may lie between another's elements, so only its first counts.
+Use use_of(const Tensor& tensor, bool is_write, bool is_partial = false) {
+  const char* begin = static_cast<const char*>(tensor.storage().data()) + tensor.storage_offset() * tensor.itemsize();
+  if (!tensor.is_non_overlapping_and_dense()) return {begin, begin + (is_partial ? 0 : tensor.itemsize()), is_write};
+  return {begin, begin + tensor.numel() * tensor.itemsize(), is_write, is_partial};
+}
+
 // Applies `change` to a value, or to each item of a list of tensors.
 template <class Change>
 IValue mapped(const IValue& value, const Change& change) {
@@ -81,9 +90,11 @@ class Call {
   void run() {
     for (size_t i = 0; i < schema_.arguments().size(); ++i) find_device(arguments_[i]);
     if (!device_) device_.emplace(kSim, current_device());
-    if (waits()) note_wait(schema_.name());
+    if (waits()) wait();
+    if (is_copy()) begin_copy();
     for (size_t i = 0; i < schema_.arguments().size(); ++i)
       arguments_[i] = mapped(arguments_[i], [&](const IValue& each) { return to_host(each, schema_.arguments()[i]); });
+    note_arguments();
     {
       const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
       op_.redispatchBoxed(c10::DispatchKeySet(DispatchKey::CPU), &stack_);
@@ -91,6 +102,8 @@ class Call {
     write_back();
     for (auto result = stack_.end() - schema_.returns().size(); result != stack_.end(); ++result)
       *result = mapped(*result, [&](const IValue& each) { return to_device(each); });
+    if (is_copy()) end_copy();
+    if (has_waited_) host_waits(work_so_far(stream()));
     if (schema_.name() == "aten::scalar_tensor") last_number.emplace(stack_.back().toTensor().getIntrusivePtr());
   }
 
@@ -98,9 +111,53 @@ class Call {
   struct Alias {
     Tensor device, host;
     bool is_written;
+    bool is_read = false;  // a view's base is not
   };
 
   bool is_copy() const { return schema_.name() == "aten::copy_"; }
+
+  StreamKey stream() const { return current_stream_of(device_->index()); }
+
+  void wait() {
+    note_wait(schema_.name());
+    has_waited_ = true;
+  }
+
+  // As in CUDA, a copy between devices runs on the source's stream, and holds up the target's too.
+  void begin_copy() {
+    const Tensor &to = arguments_[0].toTensor(), &from = arguments_[1].toTensor();
+    if (to.device().type() == kSim && from.device().type() == kSim && to.device() != from.device()) {
+      device_ = from.device();
+      peer_ = current_stream_of(to.device().index());
+      stream_waits(stream(), work_so_far(*peer_));
+    }
+    if (to.is_cpu() == from.is_cpu() || to.numel() == 0) return;
+    // Other host memory is copied through a temporary, by the host.
+    const Tensor& host = to.is_cpu() ? to : from;
+    if (host.is_non_overlapping_and_dense()) on_host_ = use_of(host, to.is_cpu());
+    else has_waited_ |= to.is_cpu();
+  }
+
+  void end_copy() const {
+    if (peer_) stream_waits(*peer_, work_so_far(stream()));
+    if (on_host_ && !has_waited_) note_copy_in_flight(stream(), *on_host_);
+  }
+
+  void note(const Use& use) const {
+    if (use.begin != use.end) note_use(stream(), use, schema_.name());
+  }
+
+  void note_arguments() const {
+    if (op_.hasTag(at::Tag::inplace_view) || schema_.name() == "aten::is_set_to") return;
+    bool is_partial = false;
+    for (const char* word : kSelecting) is_partial |= std::strstr(schema_.name().c_str(), word) != nullptr;
+    for (const Alias& alias : aliases_) {
+      if (!alias.device.is_cpu() && (alias.is_read || alias.is_written) && alias.device.numel())
+        note(use_of(alias.device, alias.is_written, is_partial));
+      is_partial = false;
+    }
+    if (on_host_) note(*on_host_);
+  }
 
   void find_device(const IValue& value) {
     if (value.isList())
@@ -128,13 +185,13 @@ class Call {
     return op_.hasTag(at::Tag::data_dependent_output) || op_.hasTag(at::Tag::dynamic_output_shape);
   }
 
-  void check_device(c10::Device own, bool is_number, const c10::Argument& argument) const {
+  void check_device(c10::Device own, bool is_number, const c10::Argument& argument) {
     const bool is_written = argument.alias_info() && argument.alias_info()->isWrite();
     if (own == *device_ || is_copy() || (own.is_cpu() && is_number && !is_written)) return;
     TORCH_CHECK(own.is_cpu() && argument.name() != "self" && kCopyFromHost.count(schema_.name()),
                 "Expected all tensors to be on the same device, but found at least two devices, ", *device_, " and ",
                 own, "! (argument ", argument.name(), " of ", schema_.name(), ")");
-    note_wait(schema_.name());
+    wait();
   }
 
   IValue to_host(const IValue& value, const c10::Argument& argument) {
@@ -147,13 +204,14 @@ class Call {
     if (!value.isTensor() || !value.toTensor().defined()) return value;
     const Tensor& tensor = value.toTensor();
     const bool is_written = argument.alias_info() && argument.alias_info()->isWrite();
+    const bool is_read = !argument.alias_info();
     check_device(tensor.device(), tensor.dim() == 0, argument);
     for (Alias& alias : aliases_)
-      if (alias.device.is_same(tensor)) return alias.is_written |= is_written, alias.host;
+      if (alias.device.is_same(tensor)) return alias.is_written |= is_written, alias.is_read |= is_read, alias.host;
     if (tensor.device().type() != kSim) return aliases_.push_back({tensor, tensor, false}), tensor;
     check_dtype(tensor.scalar_type());
     const Tensor host = laid_out_as(tensor, host_storage(tensor.storage()), c10::DispatchKeySet(DispatchKey::CPU));
-    aliases_.push_back({tensor, host, is_written});
+    aliases_.push_back({tensor, host, is_written, is_read});
     return host;
   }
 
@@ -167,8 +225,9 @@ class Call {
     return storages_.back().second;
   }
 
-  static c10::DataPtr copy_of(const c10::Storage& host, c10::DeviceIndex device) {
+  c10::DataPtr copy_of(const c10::Storage& host, c10::DeviceIndex device) const {
     c10::DataPtr data = allocate(host.nbytes(), device);
+    note({static_cast<char*>(data.get()), static_cast<char*>(data.get()) + host.nbytes(), true});
     if (host.nbytes()) std::memcpy(data.get(), host.data(), host.nbytes());
     return data;
   }
@@ -189,7 +248,7 @@ class Call {
       device.set_data_ptr_noswap(copy_of(host, device.device().index()));
       device.set_nbytes(host.nbytes());
     }
-    for (const auto& [device, host, is_written] : aliases_) {
+    for (const auto& [device, host, is_written, is_read] : aliases_) {
       if (!is_written) continue;
       if (c10::Storage storage = device_storage(host.storage()); !storage.is_alias_of(device.storage()))
         device.unsafeGetTensorImpl()->set_storage_keep_dtype(std::move(storage));
@@ -220,6 +279,9 @@ class Call {
   torch::jit::Stack& stack_;
   IValue* arguments_;
   std::optional<c10::Device> device_;
+  bool has_waited_ = false;
+  std::optional<StreamKey> peer_;  // of a copy between devices
+  std::optional<Use> on_host_;     // of a copy to or from the host
   std::vector<Alias> aliases_;
   std::vector<std::pair<c10::Storage, c10::Storage>> storages_;  // on the device, and on the host
 };
@@ -252,6 +314,10 @@ Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride, std::optional
   });
 }
 
+void record_stream(Tensor& tensor, c10::Stream stream) {
+  note_record_stream(static_cast<const char*>(tensor.storage().data()), key_of(stream));
+}
+
 torch::Library& library(const char* space, DispatchKey key) {
   return *new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);
 }
@@ -263,6 +329,7 @@ void start_ops() {
   torch::Library& aten = library("aten", DispatchKey::PrivateUse1);
   aten.impl("empty.memory_format", empty);
   aten.impl("empty_strided", empty_strided);
+  aten.impl("record_stream", record_stream);
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     const auto op = dispatcher.findSchema(name);

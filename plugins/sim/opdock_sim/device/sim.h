@@ -4,8 +4,11 @@
 #include <ATen/core/Generator.h>
 #include <c10/core/Allocator.h>
 #include <c10/core/Device.h>
+#include <c10/core/Stream.h>
 
 #include <string>
+
+#include "streams.h"
 
 // Called from _native.py.
 #define SIM_EXPORT extern "C" __attribute__((visibility("default")))
@@ -20,6 +23,8 @@ int device_count();
 c10::DeviceIndex current_device();
 // The index that `device` means. Throws if there is no such device.
 c10::DeviceIndex index_of(c10::Device device);
+StreamKey current_stream_of(c10::DeviceIndex device);
+StreamKey key_of(const c10::Stream& stream);
 // Notes that, on a real GPU, the host would have waited here.
 void note_wait(const std::string& cause);
 // The CPU generator behind one of this device's, or behind its default one.

@@ -43,7 +43,10 @@ bool is_writable[8];
 int segments;
 
 // The allocations that the kernel was given.
-Range* tensors;
+struct Tensor : Range {
+  const char* lowest[2];  // that it has read, and written. Atomics count as reads: they do not race with each other.
+};
+Tensor* tensors;
 size_t tensor_count, tensor_room;
 
 // A place in the kernel's code mostly reaches the tensor that it reached last time.
@@ -69,8 +72,15 @@ int note_segments(dl_phdr_info* library, size_t, void*) {
 
 void add_tensor(Range range) {
   if (tensor_count == tensor_room)
-    tensors = static_cast<Range*>(realloc(tensors, (tensor_room = 2 * tensor_room + 64) * sizeof range));
-  tensors[tensor_count++] = range;
+    tensors = static_cast<Tensor*>(realloc(tensors, (tensor_room = 2 * tensor_room + 64) * sizeof(Tensor)));
+  tensors[tensor_count++] = {range, {}};
+}
+
+// Returns the part of the tensor in which another such access would be no news.
+Range note_lowest(Tensor& tensor, const char* address, Kind kind) {
+  const char*& lowest = tensor.lowest[kind == kWrite];
+  if (!lowest || address < lowest) lowest = address;
+  return {lowest, size_t(tensor.begin + tensor.bytes - lowest)};
 }
 
 const void* word_at(const void* words, size_t index) {
@@ -92,7 +102,7 @@ bool is_reachable(Range target) {
   if (own_stack.holds(address + bytes - 1 - own_stack.bytes, 1)) fail("%s past the end of a local array", verb);
   const Range* nearest = nullptr;
   size_t least = 1 << 20;
-  for (const Range* each = tensors; each < tensors + tensor_count; ++each) {
+  for (const Tensor* each = tensors; each < tensors + tensor_count; ++each) {
     const size_t distance = address < each->begin ? each->begin - address : address + bytes - (each->begin + each->bytes);
     if (distance < least) nearest = each, least = distance;
   }
@@ -151,12 +161,12 @@ Range check_global(const char* address, size_t bytes, Kind kind) {
   for (int i = 0; i < segments; ++i)
     if (code[i].holds(address, bytes) && (kind == kRead || is_writable[i])) return code[i];
   for (size_t i = 0; i < tensor_count; ++i)
-    if (tensors[i].holds(address, bytes)) return tensors[i];
+    if (tensors[i].holds(address, bytes)) return note_lowest(tensors[i], address, kind);
   Range other;
   if (!launch.find_allocation(address, launch.device, &other) || !other.holds(address, bytes) || !is_reachable(other))
     fail_as_stray(address, bytes, kind);
   add_tensor(other);
-  return other;
+  return note_lowest(tensors[tensor_count - 1], address, kind);
 }
 
 __attribute__((noinline)) void check_in_full(const char* address, size_t bytes, Kind kind, size_t alignment, Range& hit) {
@@ -193,6 +203,12 @@ void begin_launch() {
   Range range;
   for (size_t i = 0; launch.find_allocation && i < launch.argument_bytes / sizeof(void*); ++i)
     if (launch.find_allocation(word_at(launch.arguments, i), launch.device, &range)) add_tensor(range);
+}
+
+void end_launch() {
+  for (size_t i = 0; launch.note_access && i < tensor_count; ++i)
+    for (const bool is_write : {false, true})
+      if (const char* address = tensors[i].lowest[is_write]) launch.note_access(address, launch.device, is_write);
 }
 
 // Shared memory starts as garbage, and never as what the last block left.

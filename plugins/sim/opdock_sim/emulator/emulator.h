@@ -49,6 +49,7 @@ bool is_ordered(int thread, uint64_t time);
 
 // checks.cpp
 void begin_launch();
+void end_launch();
 void begin_block();
 void* dynamic_shared();
 // A thread's last read and write of shared memory are judged late: see check_shared.

@@ -26,6 +26,8 @@ struct Launch {
   int64_t shared_bytes;  // of dynamic shared memory
   int device, warp_size;
   int timeout;  // seconds, for one block
+  // If given, it is told afterwards of some bytes that the kernel read or wrote in each allocation.
+  void (*note_access)(const char* address, int device, bool is_write);
 };
 
 enum class Outcome { finished, refused, faulted };

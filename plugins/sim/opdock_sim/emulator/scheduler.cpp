@@ -371,6 +371,7 @@ opdock_sim::Outcome opdock_sim_run(const opdock_sim::Launch* asked, char* reason
     arguments = {};
     memcpy(&arguments, launch.arguments, launch.argument_bytes);
     run_grid();
+    end_launch();
   }
   const Outcome outcome = refusal ? Outcome::refused : *fault ? Outcome::faulted : Outcome::finished;
   snprintf(reason, reason_bytes, "%s", refusal ? refusal : fault);  // before another host thread's launch begins
