@@ -25,6 +25,7 @@ PAGES = [
         marks=pytest.mark.skipif(torch.__version__ < "2.7", reason="its FSDP2 needs a GPU"),
     ),
     "docs/gpu.md",
+    "docs/inference.md",
     "docs/optimize.md",
     "docs/optimizers.md",
     "README.md",

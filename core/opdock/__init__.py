@@ -44,7 +44,9 @@ if TYPE_CHECKING:
         Usage,
         hookimpl,
     )
+    from opdock.integrations._safetensors import load_quantized, save_quantized
     from opdock.nn._optimize import explain, optimize, unoptimize
+    from opdock.nn._quantize import dequantize_weights, quantize_weights
     from opdock.ops._user import Op
     from opdock.registry import Backend, backends, register_backend
 
@@ -68,6 +70,7 @@ __all__ = [
     "Unavailable",
     "Usage",
     "backends",
+    "dequantize_weights",
     "distributed",
     "explain",
     "find_library",
@@ -79,12 +82,15 @@ __all__ = [
     "integrations",
     "io",
     "load_extension",
+    "load_quantized",
     "nn",
     "ops",
     "optim",
     "optimize",
+    "quantize_weights",
     "register_backend",
     "remote",
+    "save_quantized",
     "set_accelerator",
     "testing",
     "unoptimize",
@@ -102,6 +108,8 @@ _HEAVY_NAMES = {
     "find_library": "extension._libraries",
     "load_extension": "extension._load",
     **dict.fromkeys(("explain", "optimize", "unoptimize"), "nn._optimize"),
+    **dict.fromkeys(("dequantize_weights", "quantize_weights"), "nn._quantize"),
+    **dict.fromkeys(("load_quantized", "save_quantized"), "integrations._safetensors"),
 }
 
 

@@ -72,3 +72,30 @@ def fields(value, path=""):
 def test_the_report_keeps_its_fields(site):
     report = json.loads(site.opdock("report", "--json").stdout)
     assert fields(json.loads((HERE / "report-1.json").read_text())) <= fields(report)
+
+
+def quantized_model_1():
+    """As it was before `quantize_weights`: a tie, both widths of code, and a rotary-like table."""
+    model = torch.nn.Sequential(
+        torch.nn.Embedding(6, 32), torch.nn.Linear(32, 32), torch.nn.Linear(32, 6, bias=False)
+    )
+    model[2].weight = model[0].weight
+    model.register_buffer("table", torch.arange(4.0), persistent=False)
+    return model
+
+
+@pytest.mark.parametrize("suffix", ["safetensors", "pickle"])
+def test_a_quantized_model_loads(suffix):
+    path = HERE / f"quantized-model-1.{suffix}"
+    if suffix == "pickle":
+        model = torch.load(path, weights_only=False)
+    else:
+        pytest.importorskip("safetensors")
+        with torch.device("meta"):
+            model = quantized_model_1()
+        opdock.load_quantized(model, path)
+    assert [each.quantized.bits for each in model] == [8, 4, 8]
+    assert model[0].weight is model[2].weight
+    assert model.table.tolist() == [0, 1, 2, 3]
+    wanted = torch.tensor([0.21367, 0.84706, -1.5638, 2.65947, -0.80951, 1.67704])
+    torch.testing.assert_close(model(torch.tensor(5)), wanted, rtol=0, atol=1e-4)

@@ -10,4 +10,7 @@ for distribution in sorted({entry.distribution for entry in entries}):
     datas += copy_metadata(distribution)
 
 # Large and optional. A program that uses one imports it itself, and so still gets it.
-excludedimports = ["accelerate", "deepspeed", "modal", "pytest", "ray", "transformers", "triton"]
+excludedimports = [
+    *("accelerate", "deepspeed", "modal", "pytest"),
+    *("ray", "safetensors", "transformers", "triton"),
+]

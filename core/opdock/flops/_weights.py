@@ -19,7 +19,7 @@ def weights_of(module: nn.Module) -> dict[int, int]:
         elif isinstance(value, Tensor) and value.is_quantized:
             sizes[id(value)] = value.numel()
         elif quantizer and isinstance(value, quantizer.Quantized):
-            sizes[id(value)] = math.prod(value.shape)
+            sizes[id(value.codes)] = math.prod(value.shape)
     return sizes
 
 

@@ -5,6 +5,7 @@ import errno
 import os
 import stat
 import sys
+from collections.abc import Callable
 
 from opdock.io._errors import TransferFailure
 from opdock.io._file import File, require_regular
@@ -14,7 +15,7 @@ _OWN_DESCRIPTORS = "/proc/self/fd"
 
 
 class AtomicFile(File):
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, *, needs_name: bool = False) -> None:
         if path.endswith((os.sep, "/")):
             raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
         self._target = os.path.realpath(path)  # replace what a link points to, not the link
@@ -25,12 +26,21 @@ class AtomicFile(File):
             self._old = os.stat(self._target)
             require_regular(self._old)
         mode = 0o666 if self._old is None else 0o600  # no more readable than the old file
-        descriptor = _open_nameless(self._folder, mode)
+        descriptor = None if needs_name else _open_nameless(self._folder, mode)
         self._is_named = descriptor is None
         if descriptor is None:
             descriptor = open_descriptor(self._name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
         super().__init__(descriptor)
         self.path = self._name if self._is_named else f"{_OWN_DESCRIPTORS}/{descriptor}"
+
+    def fill_by(self, write: Callable[[str], None]) -> None:
+        """For a library that takes a name, and may rename a private file of its own to it."""
+        mode = stat.S_IMODE(os.fstat(self.descriptor).st_mode)
+        super().close()
+        write(self._name)
+        super().__init__(open_descriptor(self._name, os.O_WRONLY))
+        with contextlib.suppress(OSError):
+            os.chmod(self._name, mode)
 
     def publish(self) -> None:
         if sys.platform == "win32":
