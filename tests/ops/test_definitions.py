@@ -19,6 +19,7 @@ PACKED = "codes, scales, offsets, shape, bits, group_size"
 CALLABLES = {
     "adagrad": OPTIMIZER,
     "adam": OPTIMIZER,
+    "adam_8bit": OPTIMIZER,
     "attention": (ATTENTION, f"grad, out, log_sums, {ATTENTION}"),
     "bias_gelu": ("x, bias, approximate", "grad, x, bias, approximate, sums"),
     "dequantize": ("codes, scales, offsets, shape, dtype, bits, group_size", None),

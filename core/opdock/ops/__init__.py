@@ -31,6 +31,7 @@ for _name in _op_names.BUILT_IN:
 if TYPE_CHECKING:  # which cannot follow the loop
     from opdock.ops._builtin.adagrad import *
     from opdock.ops._builtin.adam import *
+    from opdock.ops._builtin.adam_8bit import *
     from opdock.ops._builtin.attention import *
     from opdock.ops._builtin.bias_gelu import *
     from opdock.ops._builtin.dequantize import *

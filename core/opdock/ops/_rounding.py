@@ -23,14 +23,17 @@ def mix(x: Bits) -> Bits:
     return x ^ (x >> 16)
 
 
+def noise_key(place: int, step: int) -> int:
+    return mix((mix((place + 1) & _WORD) + step) & _WORD)
+
+
 def keyed_noise(key: int | Tensor, elements: Tensor) -> Tensor:
     return mix((_times(elements & _WORD, 0x9E3779B1) + key) & _WORD)
 
 
 def noise(like: Tensor, place: int, step: int) -> Tensor:
     """32 random bits for each element, counted in the order of memory."""
-    key = mix((mix((place + 1) & _WORD) + step) & _WORD)
-    bits = keyed_noise(key, torch.arange(like.numel(), device=like.device))
+    bits = keyed_noise(noise_key(place, step), torch.arange(like.numel(), device=like.device))
     return bits.as_strided(like.shape, like.stride()) if is_dense(like) else bits.view(like.shape)
 
 

@@ -5,12 +5,14 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from opdock.ops._builtin import adam_8bit
 from opdock.ops._builtin.adam import OP, AdamOptions, adam_options
+from opdock.optim import _coded_state
 from opdock.optim._optimizer import MultiTensorOptimizer
 
 
 class Adam(MultiTensorOptimizer, torch.optim.Adam):
-    """`torch.optim.Adam`, with three more options.
+    """`torch.optim.Adam`, with more options.
 
     Args:
         max_grad_norm: clip inside the step, by the norm of all gradients. The gradients stay as
@@ -18,11 +20,14 @@ class Adam(MultiTensorOptimizer, torch.optim.Adam):
         state_dtype: the dtype of the moments; by default, each parameter's own.
         stochastic_rounding: round 16-bit parameters and moments up or down at random, so that
             small updates count on average.
+        state_bits: 8 keeps the moments of tensors of 4096 elements or more in about a byte an
+            element each, and the rest in fp32. 32 keeps all in fp32.
 
     `foreach` and `capturable` change nothing. `fused` only lets GradScaler unscale inside the step.
     """
 
     _op = OP
+    _coded_op = adam_8bit.OP
 
     def __init__(
         self,
@@ -42,6 +47,7 @@ class Adam(MultiTensorOptimizer, torch.optim.Adam):
         max_grad_norm: float | None = None,
         state_dtype: torch.dtype | None = None,
         stochastic_rounding: bool = False,
+        state_bits: int | None = None,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -58,6 +64,7 @@ class Adam(MultiTensorOptimizer, torch.optim.Adam):
             "max_grad_norm": max_grad_norm,
             "state_dtype": state_dtype,
             "stochastic_rounding": stochastic_rounding,
+            "state_bits": state_bits,
         }
         super().__init__(params, defaults)
 
@@ -66,12 +73,13 @@ class Adam(MultiTensorOptimizer, torch.optim.Adam):
         return dict.fromkeys(names[: 3 if group["amsgrad"] else 2], 0.0)
 
     def _options(self, group: Mapping[str, Any]) -> AdamOptions:
+        _coded_state.check_options(group)
         names = ("lr", "betas", "eps", "weight_decay", "decoupled_weight_decay", "amsgrad")
         return adam_options(*(group[name] for name in names))
 
 
 class AdamW(Adam, torch.optim.AdamW):
-    """`torch.optim.AdamW`, with the three more options of `opdock.optim.Adam`."""
+    """`torch.optim.AdamW`, with the further options of `opdock.optim.Adam`."""
 
     def __init__(
         self,
@@ -90,6 +98,7 @@ class AdamW(Adam, torch.optim.AdamW):
         max_grad_norm: float | None = None,
         state_dtype: torch.dtype | None = None,
         stochastic_rounding: bool = False,
+        state_bits: int | None = None,
     ) -> None:
         super().__init__(
             params,
@@ -107,6 +116,7 @@ class AdamW(Adam, torch.optim.AdamW):
             max_grad_norm=max_grad_norm,
             state_dtype=state_dtype,
             stochastic_rounding=stochastic_rounding,
+            state_bits=state_bits,
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:

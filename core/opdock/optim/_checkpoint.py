@@ -13,8 +13,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from opdock.ops._multi_tensor._codes import is_coded
 from opdock.ops._multi_tensor._shards import is_sharded
-from opdock.optim._group import EXTRAS, state_dtype_for, step_for
+from opdock.optim import _coded_state
+from opdock.optim._group import EXTRAS, asked_dtype, state_dtype_for, step_for
 
 if TYPE_CHECKING:
     from opdock.optim._optimizer import MultiTensorOptimizer
@@ -53,9 +55,10 @@ def save(optimizer: "MultiTensorOptimizer") -> dict[str, Any]:
                 held.dtype != _dtype_on_load(held, param, group)
                 for param in group["params"]
                 for name, held in optimizer.state.get(param, {}).items()
-                if name in names and isinstance(held, Tensor)
+                if name in names and isinstance(held, Tensor) and not is_coded(held)
             ):
                 saved_group[_KEEP_DTYPES] = True
+            _coded_state.prepare_to_save(group["params"], saved_group, saved["state"])
 
     with optimizer.register_state_dict_post_hook(tidy, prepend=True):
         return Optimizer.state_dict(optimizer)
@@ -63,7 +66,7 @@ def save(optimizer: "MultiTensorOptimizer") -> dict[str, Any]:
 
 def _dtype_on_load(saved: Tensor, param: Tensor, group: Mapping[str, Any]) -> torch.dtype:
     wider = torch.promote_types(saved.dtype, param.dtype)  # so that nothing is lost
-    return state_dtype_for(param, group.get("state_dtype") or wider)
+    return state_dtype_for(param, asked_dtype(param, group) or wider)
 
 
 def load(optimizer: "MultiTensorOptimizer", state_dict: dict[str, Any]) -> None:
@@ -80,13 +83,20 @@ def load(optimizer: "MultiTensorOptimizer", state_dict: dict[str, Any]) -> None:
         known = {*optimizer.defaults, *EXTRAS}
         groups, rest = [], dict(saved["state"])
         for group, saved_group in zip(ours, theirs, strict=True):
-            merged = {k: v for k, v in group.items() if k in known} | saved_group
+            merged = {k: v for k, v in group.items() if k in known}
+            # How state is kept is this run's choice, so that a checkpoint serves either kind.
+            merged |= {k: v for k, v in saved_group.items() if k != "state_bits"}
+            shapes = _coded_state.take_shapes(merged)
             optimizer._options(merged)
-            is_overruled = merged.get("state_dtype") != saved_group.get("state_dtype")
+            is_overruled = any(
+                merged.get(k) != saved_group.get(k) for k in ("state_dtype", "state_bits")
+            )
             keep = bool(merged.pop(_KEEP_DTYPES, False)) and not is_overruled
             groups.append(merged)
-            for param, key in zip(group["params"], saved_group["params"], strict=True):
+            for param, key, shape in zip(group["params"], merged["params"], shapes, strict=True):
                 if held := saved["state"].get(key):
+                    if _coded_state.has_codes(held):
+                        _coded_state.check_saved(held, param, key, shape)
                     restored[param] = _restore(optimizer, merged, param, key, held, keep)
                     rest[key] = {k: v for k, v in held.items() if k not in restored[param]}
         return {**saved, "state": rest, "param_groups": groups}
@@ -121,6 +131,15 @@ def _restore(
             f"load a state dict that {type(optimizer).__name__} wrote"
         )
     tensors = {"step": step_for(held["step"], param)}
+    wants_codes = _coded_state.wants_codes(param, group)
+    if _coded_state.has_codes(held):
+        if not wants_codes:
+            dtype = asked_dtype(param, group) or torch.promote_types(param.dtype, torch.float32)
+            return tensors | _coded_state.decoded(held, param, dtype)
+        for name in names:
+            is_ours = held[name] is optimizer.state.get(param, {}).get(name)
+            tensors[name] = held[name].to(param.device, copy=not is_ours).contiguous()
+        return tensors
     for name in names:
         saved = held[name]
         if getattr(saved, "shape", None) != param.shape:
@@ -134,6 +153,10 @@ def _restore(
                 f"parameter is a {type(param).__name__}; to change the sharding, load it with "
                 "torch.distributed.checkpoint.state_dict.set_optimizer_state_dict"
             )
+    if wants_codes:
+        return tensors | _coded_state.encoded(held, param)
+    for name in names:
+        saved = held[name]
         dtype = saved.dtype if keep_dtypes else _dtype_on_load(saved, param, group)
         # A loader that filled our own tensors in place needs no second copy of them.
         is_ours = saved is optimizer.state.get(param, {}).get(name) and saved.dtype == dtype

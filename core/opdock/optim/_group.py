@@ -10,13 +10,15 @@ from torch import Tensor
 
 from opdock._log import warn_once
 from opdock.errors import OpdockError
+from opdock.ops._definition import Definition
 from opdock.ops._multi_tensor import _step
 from opdock.ops._multi_tensor._batch import Work
 from opdock.ops._multi_tensor._rows import check_tensor
 from opdock.ops._multi_tensor._sorting import MixedWork
 from opdock.ops._multi_tensor._table import TensorTable, pick
+from opdock.optim import _coded_state
 
-EXTRAS = ("max_grad_norm", "state_dtype", "stochastic_rounding")
+EXTRAS = ("max_grad_norm", "state_bits", "state_dtype", "stochastic_rounding")
 
 State = MutableMapping[Tensor, Any]
 _grad = attrgetter("grad")
@@ -28,6 +30,7 @@ class Needs(NamedTuple):
     first_state: Mapping[str, float]
     takes_sparse: bool
     whole_tensors: bool
+    coded_op: Definition | None = None  # steps the parameters that have 8-bit state
 
 
 class GroupWork:
@@ -39,12 +42,20 @@ class GroupWork:
         self._new_state: dict[Tensor, dict[str, Tensor]] = {}
 
     def gather(
-        self, group: Mapping[str, Any], state: State, needs: Needs, first_place: int
+        self,
+        group: Mapping[str, Any],
+        state: State,
+        needs: Needs,
+        first_place: int,
+        grads: Sequence[Any] | None = None,
     ) -> Work:
-        """Check the group, changing nothing. The state that it lacks waits for `keep_new_state`."""
+        """Check the group, changing nothing. The state that it lacks waits for `keep_new_state`.
+
+        `grads` stand in for the parameters' own.
+        """
         # On many small tensors this is a third of the step, so the loops stay in C.
         params: list[Tensor] = group["params"]
-        grads: list[Any] = list(map(_grad, params))
+        grads = list(map(_grad, params)) if grads is None else grads
         places: Sequence[int] = range(first_place, first_place + len(params))
         present = [grad is not None for grad in grads]
         if not all(present):
@@ -55,11 +66,12 @@ class GroupWork:
             first_place,
             columns,
             needs.takes_sparse,
+            group.get("state_bits"),
             group.get("stochastic_rounding"),
             bool(group.get("max_grad_norm")),
         )
         if made_for != self._made_for:
-            self._work, self._seen = MixedWork(needs.takes_sparse), set()
+            self._work, self._seen = MixedWork(needs.takes_sparse, coded_op=needs.coded_op), set()
             self._made_for = made_for
         states = list(map(state.get, params))
 
@@ -121,12 +133,16 @@ class GroupWork:
 def new_state(
     param: Tensor, first: Mapping[str, float], group: Mapping[str, Any], held: Mapping[str, Any]
 ) -> dict[str, Tensor]:
-    """What the state that a parameter holds lacks: begun, or moved if the parameter has."""
+    """What the state that a parameter holds lacks: begun, converted, or moved if it has."""
     new = {}
     if not is_step_for(held.get("step"), param):
         new["step"] = step_for(held.get("step", 0), param)
-    dtype = state_dtype_for(param, group.get("state_dtype"))
+    dtype = state_dtype_for(param, asked_dtype(param, group))
+    converted = _coded_state.converted(param, group, held, dtype)
+    new.update(converted)
     for name, value in first.items():
+        if name in converted:
+            continue
         if name not in held:
             start = complex(value, value) if param.is_complex() else value
             new[name] = torch.full_like(param, start, dtype=dtype)
@@ -152,7 +168,7 @@ def _check_options_suit(params: Sequence[Tensor], group: Mapping[str, Any], need
     has_squares = list(needs.first_state) != ["exp_avg"]
     if (
         has_squares
-        and not group.get("state_dtype")
+        and not (group.get("state_dtype") or group.get("state_bits"))
         and any(p.dtype == torch.float16 for p in params)
     ):
         warn_once(
@@ -166,6 +182,13 @@ def _written(params: list[Tensor], states: Sequence[Any], columns: Sequence[str]
     for name in columns:
         written += map(itemgetter(name), states)
     return written
+
+
+def asked_dtype(param: Tensor, group: Mapping[str, Any]) -> torch.dtype | None:
+    """For state that is not codes. `state_bits` asks for at least fp32."""
+    if group.get("state_dtype") or not group.get("state_bits"):
+        return group.get("state_dtype")
+    return torch.promote_types(param.dtype, torch.float32)
 
 
 def state_dtype_for(param: Tensor, wanted: torch.dtype | None) -> torch.dtype:

@@ -39,6 +39,7 @@ def _without_importing_dynamo(method: Any) -> Any:
 
 class MultiTensorOptimizer(Optimizer):
     _op: ClassVar[Definition]
+    _coded_op: ClassVar[Definition | None] = None
     _maths_counts_steps: ClassVar[bool] = True
     _needs_whole_tensors: ClassVar[bool] = False
 
@@ -87,6 +88,10 @@ class MultiTensorOptimizer(Optimizer):
         self._options(group)
         _step.number("lr", group["lr"])
         _clip_limit(group)
+        if group.get("state_bits") == 8 and self._coded_op is None:
+            raise ValueError(
+                f"{type(self).__name__} has no 8-bit state; leave out state_bits, or use AdamW"
+            )
         if group.get("state_dtype") not in _STATE_DTYPES:
             raise ValueError(
                 f"state_dtype must be one of {_STATE_DTYPES}, not {group['state_dtype']!r}"
@@ -147,7 +152,10 @@ class MultiTensorOptimizer(Optimizer):
         first_place = 0
         for work, group in zip(self._work, groups, strict=False):
             needs = Needs(
-                self._first_state(group), self._takes_sparse(group), self._needs_whole_tensors
+                self._first_state(group),
+                self._takes_sparse(group),
+                self._needs_whole_tensors,
+                self._coded_op,
             )
             batches.append(work.gather(group, self.state, needs, first_place))
             batches[-1].load(self._op)

@@ -76,11 +76,10 @@ class _Checked(NamedTuple):
     extents: list[_rows.Extent]
 
 
-def _check(row: Row, label: Callable[[int], str], reusable: bool) -> _Checked:
-    _rows.check_row(row, label)
+def _describe(row: Row, reusable: bool) -> _Checked:
     route, kind, count = _REFERENCE, 0, row.grad.numel()
     if _rows.kernel_can_take(row):
-        is_direct = count == 0 or all(_rows.lies_like(t, row.param) for t in _rows.elementwise(row))
+        is_direct = count == 0 or _rows.lies_ready(row)
         route = str(row.grad.device) if is_direct else _STAGED
         kind = kind_of(row.param, row.grad, (*row.states, row.param)[0], row.place)
     tensors = row.grad, *written_by(row)
@@ -101,10 +100,13 @@ def _sort(routes: Sequence[str], overlapping: set[int]) -> dict[str, Sequence[in
 
 
 class Batch:
-    """`Work` for dense tensors. It is never given an empty table."""
+    """`Work` for dense tensors. It is never given an empty table.
 
-    def __init__(self, reusable: bool = True) -> None:
-        self._makes_guards = reusable
+    With a `coded_op`, its rows have 8-bit state, and that op steps them whichever one is named.
+    """
+
+    def __init__(self, reusable: bool = True, coded_op: Definition | None = None) -> None:
+        self._makes_guards, self._coded_op = reusable, coded_op
         self._checked: dict[int, _Checked] = {}  # by place
         self._last_grad_address: dict[int, int] = {}
         self._may_overlap = False
@@ -118,7 +120,7 @@ class Batch:
     def bind(self, table: TensorTable, label: _rows.Label) -> None:
         self._places = self._whole_places = None
         rows = [
-            self._unchanged(row) or _check(row, functools.partial(label, index), self._makes_guards)
+            self._unchanged(row) or self._check(row, functools.partial(label, index))
             for index, row in enumerate(table)
         ]
         self._checked.update(zip(table.places, rows, strict=True))
@@ -127,6 +129,10 @@ class Batch:
         addresses = [grad.data_ptr() if _tensors.is_plain(grad) else 0 for grad in table.grads]
         self._note_grads(table.places, addresses)
         self._hold(table)
+
+    def _check(self, row: Row, label: Callable[[int], str]) -> _Checked:
+        (_rows.check_coded_row if self._coded_op else _rows.check_row)(row, label)
+        return _describe(row, self._makes_guards)
 
     def _unchanged(self, row: Row) -> _Checked | None:
         known, written = self._checked.get(row.place), written_by(row)
@@ -210,6 +216,7 @@ class Batch:
             table.grads = table.written = ()
 
     def load(self, op: Definition) -> None:
+        op = self._coded_op or op
         for table, _ in self._direct:
             kernel_of(op, table.device)
         for index in self._staged:
@@ -238,6 +245,7 @@ class Batch:
         return in_row_order(parts)
 
     def run(self, op: Definition, step: StepOptions, options: Any) -> None:
+        op = self._coded_op or op
         for table, indices in self._direct:
             kernel_of(op, table.device)(
                 table, _rows.options_for(step, indices, table.device), options

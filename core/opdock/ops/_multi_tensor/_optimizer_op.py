@@ -72,9 +72,10 @@ def prepared(
     maximize: bool,
     stochastic_rounding: bool,
     sparse: bool = False,
+    coded_op: Definition | None = None,
 ) -> Iterator[tuple[Work, StepOptions]]:
     """Do all that can fail, before anything changes."""
-    with torch.no_grad(), _step.remembered_work(op, grads, written, sparse) as work:
+    with torch.no_grad(), _step.remembered_work(op, grads, written, sparse, coded_op) as work:
         if stochastic_rounding:
             _step.check_rounding(written["params"])
         _step.check_capture([lr])

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from opdock.errors import OpdockError
 from opdock.ops import _tensors
+from opdock.ops._multi_tensor import _codes
 from opdock.ops._multi_tensor._precision import moved
 from opdock.ops._multi_tensor._table import Row, StepOptions, written_by
 
@@ -17,8 +18,12 @@ Label = Callable[[int, int], str]
 Extent = tuple[str, int, int]
 
 
+def has_codes(row: Row) -> bool:
+    return bool(row.states) and _codes.is_coded(row.states[0])
+
+
 def elementwise(row: Row) -> tuple[Tensor, ...]:
-    return (row.param, row.grad, *row.states)
+    return (row.param, row.grad) if has_codes(row) else (row.param, row.grad, *row.states)
 
 
 def check_tensor(tensor: Tensor, what: str, written: bool) -> None:
@@ -34,6 +39,10 @@ def check_tensor(tensor: Tensor, what: str, written: bool) -> None:
         raise TypeError(
             f"{what} must hold floating-point numbers of 16 bits or more, not {tensor.dtype}"
         )
+    _check_memory(tensor, what, written)
+
+
+def _check_memory(tensor: Tensor, what: str, written: bool) -> None:
     if _tensors.is_plain(tensor) and tensor.numel():
         _tensors.check_memory(tensor, what)
         if written:
@@ -59,7 +68,29 @@ def check_row(row: Row, label: Callable[[int], str]) -> None:
             raise TypeError(f"{label(column)} and {label(0)} must be both real or both complex")
 
 
+def check_coded_row(row: Row, label: Callable[[int], str]) -> None:
+    check_row(row._replace(states=()), label)
+    if (dtype := row.param.dtype) not in _tensors.NATIVE_DTYPES:
+        raise TypeError(f"8-bit moments suit fp32, bf16 and fp16, but {label(0)} is {dtype}")
+    needed = {
+        "dtype": torch.uint8,
+        "shape": torch.Size(_codes.shape_for(row.param.numel())),
+        "device": row.param.device,
+    }
+    for column, codes in enumerate(row.states, 2):
+        _tensors.check_strided(codes, label(column))
+        for fact, value in needed.items():
+            if getattr(codes, fact) != value:
+                raise ValueError(
+                    f"{label(column)} has {fact} {getattr(codes, fact)}, "
+                    f"but the 8-bit moments of {label(0)} must have {value}"
+                )
+        _check_memory(codes, label(column), written=True)
+
+
 def kernel_can_take(row: Row) -> bool:
+    if has_codes(row) and not all(map(_tensors.is_plain, row.states)):
+        return False
     if not all(
         _tensors.is_plain(t) and t.dtype in _tensors.NATIVE_DTYPES for t in elementwise(row)
     ):
@@ -95,9 +126,22 @@ def lies_like(tensor: Tensor, param: Tensor) -> bool:
     return not tensor.is_neg() and _tensors.is_dense(tensor) and _tensors.same_order(tensor, param)
 
 
+def _codes_lie_ready(codes: Tensor) -> bool:
+    return _tensors.is_ready(codes) and codes.data_ptr() % 8 == 0
+
+
+def lies_ready(row: Row) -> bool:
+    """Codes are in row-major order, so that they outlast a change of the parameter's layout."""
+    if has_codes(row) and not (
+        row.param.is_contiguous() and all(map(_codes_lie_ready, row.states))
+    ):
+        return False
+    return all(lies_like(tensor, row.param) for tensor in elementwise(row))
+
+
 def dense_copy(row: Row) -> Row:
-    param = row.param
-    if not lies_like(param, param):
+    param, is_coded = row.param, has_codes(row)
+    if not lies_like(param, param) or (is_coded and not param.is_contiguous()):
         param = torch.empty_like(param, memory_format=torch.contiguous_format).copy_(param.detach())
 
     def like_param(tensor: Tensor) -> Tensor:
@@ -107,7 +151,13 @@ def dense_copy(row: Row) -> Row:
             return tensor
         return torch.empty_like(param, dtype=tensor.dtype).copy_(tensor.detach())
 
-    return Row(param, like_param(row.grad), row.step, list(map(like_param, row.states)), row.place)
+    def ready(codes: Tensor) -> Tensor:
+        return (
+            codes if _codes_lie_ready(codes) else codes.clone(memory_format=torch.contiguous_format)
+        )
+
+    states = list(map(ready if is_coded else like_param, row.states))
+    return Row(param, like_param(row.grad), row.step, states, row.place)
 
 
 def extents(row: Row) -> list[Extent]:

@@ -51,10 +51,13 @@ def spread_of(tensor: Any) -> Spread:
 
 
 class Shards:
-    """`Work` for rows whose parameters are DTensors with one `Spread`."""
+    """`Work` for rows whose parameters are DTensors with one `Spread`.
 
-    def __init__(self) -> None:
-        self._batch = Batch()
+    With a `coded_op`, their state is 8-bit codes, in plain tensors, for this rank's shards.
+    """
+
+    def __init__(self, coded_op: Definition | None = None) -> None:
+        self._batch, self._has_codes = Batch(coded_op=coded_op), coded_op is not None
         self._layouts: dict[int, tuple[Any, ...] | None] = {}  # by place; None if not reusable
         self._wrappers: list[Tensor] = []
 
@@ -63,26 +66,36 @@ class Shards:
             raise OpdockError("a step on DTensors cannot be differentiable.", fix="turn that off")
         rows = list(table)
         for index, row in enumerate(rows):
-            _check(row, index, label)
+            _check(row._replace(states=()) if self._has_codes else row, index, label)
         self._spread = spread_of(rows[0].param)
         grads = [_placed_like(row.grad, row.param) for row in rows]
         self._batch.bind(self._unwrap(grads, table), label)
-        for row, grad, layouts in zip(rows, grads, _layouts_of(table), strict=True):
+        for row, grad, layouts in zip(rows, grads, self._layouts_of(table), strict=True):
             self._layouts[row.place] = layouts if grad is row.grad else None
 
     def rebind(self, table: TensorTable) -> bool:
         try:
-            if _layouts_of(table) != list(map(self._layouts.get, table.places)):
+            if self._layouts_of(table) != list(map(self._layouts.get, table.places)):
                 return False
         except AttributeError:  # one is no longer a DTensor
             return False
         return self._batch.rebind(self._unwrap(table.grads, table))
 
+    def _layouts_of(self, table: TensorTable) -> list[tuple[Any, ...]]:
+        """For each row, of its DTensors. Every rank holds the step count whole."""
+        grads, params, *rest = columns_of(table)
+        columns = grads, params, *(() if self._has_codes else rest[1:])
+        return list(zip(*(map(_layout, each) for each in columns), strict=True))
+
     def _unwrap(self, grads: Sequence[Tensor], table: TensorTable) -> TensorTable:
         rows, written = len(grads), table.written
         params, steps, states = written[:rows], written[rows : 2 * rows], written[2 * rows :]
         self._wrappers = [*params, *states]
-        local = [*map(_local, params), *steps, *map(_local, states)]
+        local = [
+            *map(_local, params),
+            *steps,
+            *(states if self._has_codes else map(_local, states)),
+        ]
         return TensorTable(list(map(_local, grads)), local, table.places)
 
     def release(self) -> None:
@@ -111,12 +124,6 @@ class Shards:
     def run(self, op: Definition, step: StepOptions, options: Any) -> None:
         self._batch.run(op, step, options)
         torch.autograd.graph.increment_version(self._wrappers)
-
-
-def _layouts_of(table: TensorTable) -> list[tuple[Any, ...]]:
-    """For each row, of all but the step count, which every rank holds whole."""
-    columns = columns_of(table)
-    return list(zip(*(map(_layout, each) for each in (*columns[:2], *columns[3:])), strict=True))
 
 
 def _check(row: Row, index: int, label: Label) -> None:

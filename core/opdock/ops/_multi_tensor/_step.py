@@ -170,13 +170,15 @@ def remembered_work(
     grads: Sequence[Tensor],
     written: Mapping[str, Sequence[Tensor]],
     sparse: bool = False,
+    coded_op: Definition | None = None,
 ) -> Iterator[Work]:
     """The same with its kernels loaded. If the lists come again, they are only compared."""
     table = _table_of(grads, written)
-    key = op, _identity(table.written[0]) if grads else 0, len(grads), len(written), sparse
+    first = _identity(table.written[0]) if grads else 0
+    key = coded_op or op, first, len(grads), len(written), sparse
     work = _remembered.pop(key, None)  # so that no other thread uses it meanwhile
     if work is None or not work.rebind(table):
-        work = MixedWork(sparse)
+        work = MixedWork(sparse, coded_op=coded_op)
         work.bind(table, _labels(written))
         work.load(op)
     try:

@@ -122,5 +122,6 @@ def written_by(row: Row) -> tuple[Tensor, ...]:
 def kind_of(param: Tensor, grad: Tensor, state: Tensor, place: int) -> int:
     """RowKind in csrc/common/multi_tensor.h."""
     code = NATIVE_DTYPES
-    dtypes = code[param.dtype] | code[grad.dtype] << 8 | code[state.dtype] << 16
+    state_code = 0 if state.dtype == torch.uint8 else code[state.dtype]  # codes have their own op
+    dtypes = code[param.dtype] | code[grad.dtype] << 8 | state_code << 16
     return dtypes | (place & 0xFFFFFFFF) << 32
