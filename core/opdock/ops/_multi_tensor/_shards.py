@@ -83,8 +83,8 @@ class Shards:
 
     def _layouts_of(self, table: TensorTable) -> list[tuple[Any, ...]]:
         """For each row, of its DTensors. Every rank holds the step count whole."""
-        grads, params, *rest = columns_of(table)
-        columns = grads, params, *(() if self._has_codes else rest[1:])
+        columns = columns_of(table)
+        columns = columns[:2] + ([] if self._has_codes else columns[3:])
         return list(zip(*(map(_layout, each) for each in columns), strict=True))
 
     def _unwrap(self, grads: Sequence[Tensor], table: TensorTable) -> TensorTable:
