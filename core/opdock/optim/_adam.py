@@ -22,12 +22,15 @@ class Adam(MultiTensorOptimizer, torch.optim.Adam):
             small updates count on average.
         state_bits: 8 keeps the moments of tensors of 4096 elements or more in about a byte an
             element each, and the rest in fp32. 32 keeps all in fp32.
+        offload: for parameters on a device, keep the state and fp32 master weights in pinned host
+            memory, and step them there.
 
     `foreach` and `capturable` change nothing. `fused` only lets GradScaler unscale inside the step.
     """
 
     _op = OP
     _coded_op = adam_8bit.OP
+    _can_offload = True
 
     def __init__(
         self,
@@ -48,6 +51,7 @@ class Adam(MultiTensorOptimizer, torch.optim.Adam):
         state_dtype: torch.dtype | None = None,
         stochastic_rounding: bool = False,
         state_bits: int | None = None,
+        offload: bool = False,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -65,6 +69,7 @@ class Adam(MultiTensorOptimizer, torch.optim.Adam):
             "state_dtype": state_dtype,
             "stochastic_rounding": stochastic_rounding,
             "state_bits": state_bits,
+            "offload": offload,
         }
         super().__init__(params, defaults)
 
@@ -99,6 +104,7 @@ class AdamW(Adam, torch.optim.AdamW):
         state_dtype: torch.dtype | None = None,
         stochastic_rounding: bool = False,
         state_bits: int | None = None,
+        offload: bool = False,
     ) -> None:
         super().__init__(
             params,
@@ -117,6 +123,7 @@ class AdamW(Adam, torch.optim.AdamW):
             state_dtype=state_dtype,
             stochastic_rounding=stochastic_rounding,
             state_bits=state_bits,
+            offload=offload,
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:

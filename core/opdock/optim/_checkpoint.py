@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from opdock.ops._multi_tensor._codes import is_coded
 from opdock.ops._multi_tensor._shards import is_sharded
-from opdock.optim import _coded_state
+from opdock.optim import _coded_state, _offload_state
 from opdock.optim._group import EXTRAS, asked_dtype, state_dtype_for, step_for
 
 if TYPE_CHECKING:
@@ -59,6 +59,7 @@ def save(optimizer: "MultiTensorOptimizer") -> dict[str, Any]:
             ):
                 saved_group[_KEEP_DTYPES] = True
             _coded_state.prepare_to_save(group["params"], saved_group, saved["state"])
+            _offload_state.prepare_to_save(group, saved_group, saved["state"])
 
     with optimizer.register_state_dict_post_hook(tidy, prepend=True):
         return Optimizer.state_dict(optimizer)
@@ -81,11 +82,11 @@ def load(optimizer: "MultiTensorOptimizer", state_dict: dict[str, Any]) -> None:
         if [len(group["params"]) for group in ours] != [len(group["params"]) for group in theirs]:
             return saved  # torch reports this
         known = {*optimizer.defaults, *EXTRAS}
-        groups, rest = [], dict(saved["state"])
+        groups, rest, offloaded = [], dict(saved["state"]), {}
         for group, saved_group in zip(ours, theirs, strict=True):
             merged = {k: v for k, v in group.items() if k in known}
             # How state is kept is this run's choice, so that a checkpoint serves either kind.
-            merged |= {k: v for k, v in saved_group.items() if k != "state_bits"}
+            merged |= {k: v for k, v in saved_group.items() if k not in ("state_bits", "offload")}
             shapes = _coded_state.take_shapes(merged)
             optimizer._options(merged)
             is_overruled = any(
@@ -98,7 +99,12 @@ def load(optimizer: "MultiTensorOptimizer", state_dict: dict[str, Any]) -> None:
                     if _coded_state.has_codes(held):
                         _coded_state.check_saved(held, param, key, shape)
                     restored[param] = _restore(optimizer, merged, param, key, held, keep)
-                    rest[key] = {k: v for k, v in held.items() if k not in restored[param]}
+                    restored[param] |= _offload_state.saved_master(held, param, merged)
+                    taken = {*restored[param], _offload_state.MASTER}
+                    rest[key] = {k: v for k, v in held.items() if k not in taken}
+                    if _offload_state.is_offloaded(param, merged):
+                        offloaded[param] = restored[param]
+        _offload_state.pin_loaded(offloaded, optimizer.state)
         return {**saved, "state": rest, "param_groups": groups}
 
     def put_back(_: Optimizer) -> None:
@@ -122,7 +128,11 @@ def _restore(
     held: dict[str, Any],
     keep_dtypes: bool,
 ) -> dict[str, Tensor]:
-    names = optimizer._first_state(group)
+    names, ours = optimizer._first_state(group), optimizer.state.get(param, {})
+    if _offload_state.is_offloaded(param, group):
+        _offload_state.check_offloadable(param, f"parameter {key!r}")
+        # The state goes beside the master. It is about to be pinned, so it needs no copy here.
+        param, ours = _offload_state.empty_master(param, "cpu"), held
     if not optimizer._maths_counts_steps:  # so other packages' state has no count
         held = {"step": 0, **held}
     if missing := [name for name in ("step", *names) if name not in held]:
@@ -137,7 +147,7 @@ def _restore(
             dtype = asked_dtype(param, group) or torch.promote_types(param.dtype, torch.float32)
             return tensors | _coded_state.decoded(held, param, dtype)
         for name in names:
-            is_ours = held[name] is optimizer.state.get(param, {}).get(name)
+            is_ours = held[name] is ours.get(name)
             tensors[name] = held[name].to(param.device, copy=not is_ours).contiguous()
         return tensors
     for name in names:
@@ -159,6 +169,6 @@ def _restore(
         saved = held[name]
         dtype = saved.dtype if keep_dtypes else _dtype_on_load(saved, param, group)
         # A loader that filled our own tensors in place needs no second copy of them.
-        is_ours = saved is optimizer.state.get(param, {}).get(name) and saved.dtype == dtype
+        is_ours = saved is ours.get(name) and saved.dtype == dtype
         tensors[name] = saved if is_ours else torch.empty_like(param, dtype=dtype).copy_(saved)
     return tensors

@@ -18,7 +18,7 @@ from opdock.ops._multi_tensor._sorting import MixedWork
 from opdock.ops._multi_tensor._table import TensorTable, pick
 from opdock.optim import _coded_state
 
-EXTRAS = ("max_grad_norm", "state_bits", "state_dtype", "stochastic_rounding")
+EXTRAS = ("max_grad_norm", "offload", "state_bits", "state_dtype", "stochastic_rounding")
 
 State = MutableMapping[Tensor, Any]
 _grad = attrgetter("grad")
@@ -112,8 +112,7 @@ class GroupWork:
     def _label(
         self, group: Mapping[str, Any], index: int, columns: Sequence[str], column: int
     ) -> str:
-        name = repr(group["param_names"][index]) if "param_names" in group else index
-        owner = f"parameter {name} of group {self._number}"
+        owner = parameter_name(self._number, group, index)
         if column == 0:
             return owner
         return f"the {(*columns, 'gradient')[column - (column > 0)]} of {owner}"
@@ -128,6 +127,11 @@ class GroupWork:
     def release(self) -> None:
         self._new_state = {}
         self._work.release()
+
+
+def parameter_name(number: int, group: Mapping[str, Any], index: int) -> str:
+    name = repr(group["param_names"][index]) if "param_names" in group else index
+    return f"parameter {name} of group {number}"
 
 
 def new_state(
@@ -154,6 +158,20 @@ def new_state(
 def _check_options_suit(params: Sequence[Tensor], group: Mapping[str, Any], needs: Needs) -> None:
     if group.get("stochastic_rounding"):
         _step.check_rounding(params)
+    check_sharding(params, group, needs)
+    has_squares = list(needs.first_state) != ["exp_avg"]
+    if (
+        has_squares
+        and not (group.get("state_dtype") or group.get("state_bits"))
+        and any(p.dtype == torch.float16 for p in params)
+    ):
+        warn_once(
+            "fp16 parameters get fp16 state, in which the squares of small gradients vanish and "
+            "steps grow too large; give state_dtype=torch.float32"
+        )
+
+
+def check_sharding(params: Sequence[Tensor], group: Mapping[str, Any], needs: Needs) -> None:
     if any(hasattr(p, "_fsdp_flattened") for p in params):
         if needs.whole_tensors:
             raise OpdockError(
@@ -165,16 +183,6 @@ def _check_options_suit(params: Sequence[Tensor], group: Mapping[str, Any], need
                 "max_grad_norm would see only this rank's shard of each FSDP gradient.",
                 fix="leave it out, and call the FSDP model's own clip_grad_norm_",
             )
-    has_squares = list(needs.first_state) != ["exp_avg"]
-    if (
-        has_squares
-        and not (group.get("state_dtype") or group.get("state_bits"))
-        and any(p.dtype == torch.float16 for p in params)
-    ):
-        warn_once(
-            "fp16 parameters get fp16 state, in which the squares of small gradients vanish and "
-            "steps grow too large; give state_dtype=torch.float32"
-        )
 
 
 def _written(params: list[Tensor], states: Sequence[Any], columns: Sequence[str]) -> list[Tensor]:

@@ -25,6 +25,7 @@ from opdock.ops._multi_tensor._shards import local_part
 from opdock.ops._multi_tensor._table import StepOptions
 from opdock.optim import _checkpoint
 from opdock.optim._group import EXTRAS, GroupWork, Needs
+from opdock.optim._offload import Offload
 
 _STATE_DTYPES = (None, torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -40,6 +41,7 @@ def _without_importing_dynamo(method: Any) -> Any:
 class MultiTensorOptimizer(Optimizer):
     _op: ClassVar[Definition]
     _coded_op: ClassVar[Definition | None] = None
+    _can_offload: ClassVar[bool] = False
     _maths_counts_steps: ClassVar[bool] = True
     _needs_whole_tensors: ClassVar[bool] = False
 
@@ -55,6 +57,7 @@ class MultiTensorOptimizer(Optimizer):
 
     def _reset(self) -> None:
         self._work: list[GroupWork] = []
+        self._offload = Offload()
         # A kernel runs without the GIL, on tensors that a step holds.
         self._lock = threading.RLock()
 
@@ -62,11 +65,14 @@ class MultiTensorOptimizer(Optimizer):
         """With this flag, GradScaler leaves unscaling and skipping to `step`, and never waits.
 
         As in torch that must be asked for, since trainers can no longer see a skipped step. The
-        exception is clipping fp16 gradients, which GradScaler would refuse to unscale.
+        exception is fp16 gradients that are clipped or offloaded: GradScaler would refuse them.
         """
         self._step_supports_amp_scaling = any(
             group.get("fused")
-            or (group.get("max_grad_norm") and torch.float16 in {p.dtype for p in group["params"]})
+            or (
+                (group.get("max_grad_norm") or group.get("offload"))
+                and torch.float16 in {p.dtype for p in group["params"]}
+            )
             for group in self.param_groups
         )
 
@@ -92,10 +98,19 @@ class MultiTensorOptimizer(Optimizer):
             raise ValueError(
                 f"{type(self).__name__} has no 8-bit state; leave out state_bits, or use AdamW"
             )
+        self._check_offload(group)
         if group.get("state_dtype") not in _STATE_DTYPES:
             raise ValueError(
                 f"state_dtype must be one of {_STATE_DTYPES}, not {group['state_dtype']!r}"
             )
+
+    def _check_offload(self, group: Mapping[str, Any]) -> None:
+        if (offload := group.get("offload")) not in (None, False, True):
+            raise TypeError(f"offload must be True or False, not {offload!r}")
+        if offload and not self._can_offload:
+            raise ValueError(f"{type(self).__name__} has no offload; leave it out, or use AdamW")
+        if offload and group.get("differentiable"):
+            raise ValueError("an offloaded step cannot be differentiable; turn one of them off")
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):  # torch has the error for anything else
@@ -142,6 +157,7 @@ class MultiTensorOptimizer(Optimizer):
             finally:
                 for work in self._work:
                     work.release()
+                self._offload.release()
 
     def _step_groups(self) -> None:
         groups = self.param_groups
@@ -149,24 +165,32 @@ class MultiTensorOptimizer(Optimizer):
         limits = [_clip_limit(group) for group in groups]
 
         batches: list[Work] = []
+        clipped: list[Work] = []
         first_place = 0
-        for work, group in zip(self._work, groups, strict=False):
+        for number, (work, group) in enumerate(zip(self._work, groups, strict=False)):
             needs = Needs(
                 self._first_state(group),
                 self._takes_sparse(group),
                 self._needs_whole_tensors,
                 self._coded_op,
             )
-            batches.append(work.gather(group, self.state, needs, first_place))
+            offloaded, grads = [], None
+            if group.get("offload"):
+                self._check_offload(group)
+                on_devices, grads = self._offload.gather(number, group, needs, first_place)
+                offloaded.append(on_devices)
+            batches.append(work.gather(group, self.state, needs, first_place, grads))
             batches[-1].load(self._op)
+            if limits[number] is not None:
+                clipped += [*offloaded, batches[-1]]
             first_place += len(group["params"])
+        self._offload.prepare(self.state, self._op)
 
         has_new_state = any(work.has_new_state() for work in self._work)
         _step.check_capture([each.lr for each in options], has_new_state)
 
         scale = getattr(self, "grad_scale", None)
         unscale: float | Tensor = 1.0 if scale is None else scale.float().reciprocal().reshape(())
-        clipped = [batch for batch, limit in zip(batches, limits, strict=True) if limit is not None]
         norm = _norm(clipped) if clipped else None
         if norm is not None and isinstance(unscale, Tensor):
             if norm.is_cpu:  # the product goes to the scale's device, which may have no fp64
@@ -176,6 +200,7 @@ class MultiTensorOptimizer(Optimizer):
             norm = norm * unscale
         self.grad_norm = None if norm is None else norm.detach().float()
 
+        steps = []
         for work, group, batch, limit, chosen in zip(
             self._work, groups, batches, limits, options, strict=False
         ):
@@ -186,6 +211,8 @@ class MultiTensorOptimizer(Optimizer):
             step_options = StepOptions(factor, skip, bool(group.get("stochastic_rounding")))
             work.keep_new_state(self.state)
             self._run(batch, step_options, chosen)
+            steps.append((step_options, chosen))
+        self._offload.run(self.state, self._op, steps)
         if isinstance(unscale, Tensor):  # last, since small 16-bit gradients underflow here
             _scale_gradients(groups, unscale)
 
