@@ -13,7 +13,7 @@ _KNOWN_VERSIONS = ("0.20.2", "0.20.3")
 
 
 def install(*, check_version: bool = True) -> None:
-    """Give DeepSpeed's Adam, Adagrad, Lion, Lamb, transformer layer and async I/O opdock's kernels.
+    """Give DeepSpeed's optimizers, transformer layer, inference and async I/O opdock's kernels.
 
     Call it before or after `import deepspeed`, but before making an optimizer or an engine. It
     also holds in the `multiprocessing` workers that start afterwards.

@@ -17,6 +17,7 @@ from opdock.integrations.deepspeed import (
     _aio,
     _cpu_optimizers,
     _fused_optimizers,
+    _inference,
     _shm,
     _transformer,
 )
@@ -53,6 +54,7 @@ def apply() -> None:
     batch_steps(deepspeed.ops.lion.DeepSpeedCPULion, "ds_opt_lion")
     batch_steps(deepspeed.ops.lamb.FusedLamb, "fused_lamb_cuda")
     _transformer.replace_kernels(importlib.import_module("deepspeed.ops.transformer.transformer"))
+    _inference.replace_injection(deepspeed.InferenceEngine)
     _shm.build_on_first_use()
 
 
