@@ -130,10 +130,11 @@ def test_tie_weights(model):
 
 @pytest.mark.parametrize("first", [True, False])
 def test_optimize_before_or_after(first):
-    wanted = opdock.quantize_weights(language_model())
+    wanted = opdock.quantize_weights(language_model(vocab_size=2048))
     calls = [opdock.optimize, opdock.quantize_weights][:: 1 if first else -1]
-    model = calls[1](calls[0](language_model()))
+    model = calls[1](calls[0](language_model(vocab_size=2048)))
     assert quantized_names(model) == quantized_names(wanted)
+    assert not any(each.changed and each.part == "linear" for each in opdock.explain(model))
     torch.testing.assert_close(logits(model), logits(wanted), rtol=0, atol=2e-5)
     torch.testing.assert_close(*(each.train()(**batch()).loss for each in (model, wanted)))
 
@@ -196,8 +197,18 @@ def test_lora_trains_as_it_would_on_the_rounded_weights(family):
 
 
 def test_adapters_that_are_there_already_stay_trainable():
-    model = with_lora(language_model(), "llama")
+    config = peft.LoraConfig(r=16, target_modules="all-linear", modules_to_save=["lm_head"])
+    model = peft.get_peft_model(language_model(tie_word_embeddings=False), config)
     trainable = model.get_nb_trainable_parameters()[0]
     opdock.quantize_weights(model)
     assert len(quantized_names(model)) == 16
     assert model.get_nb_trainable_parameters()[0] == trainable
+
+
+def test_peft_can_still_train_a_classifiers_head():
+    model = transformers.AutoModelForSequenceClassification.from_config(language_model().config)
+    model = peft.get_peft_model(
+        opdock.quantize_weights(model), peft.LoraConfig(task_type="SEQ_CLS")
+    )
+    model(tokens(), labels=torch.tensor([0, 1])).loss.backward()
+    assert model.score.weight.grad.abs().sum() > 0

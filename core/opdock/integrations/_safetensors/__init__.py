@@ -15,6 +15,7 @@ from opdock.integrations._extras import require
 from opdock.integrations._safetensors import _file
 from opdock.integrations._safetensors._slots import Slot, identity_of, misfits, slots_of
 from opdock.io._checks import FilePath, checked_path
+from opdock.nn._optimize._forward import uninstall
 from opdock.nn._quantized_layers import pack_layer
 from opdock.ops import _tensors
 from opdock.ops._quantized import Quantized
@@ -77,6 +78,7 @@ def load_quantized(model: M, path: FilePath, *, device: torch.device | str | Non
     for key, entry in entries.items():
         (module, attribute, _), value = slots[key], values[entry["key"]]
         if entry["quantized"]:
+            uninstall(module)
             pack_layer(module, value, value.dtype, entry["transposed"])
         else:
             setattr(module, attribute, value)

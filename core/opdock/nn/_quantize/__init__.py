@@ -13,6 +13,7 @@ from opdock import _log
 from opdock._text import listing
 from opdock._torch_state import apart_from_the_program
 from opdock.nn._optimize import _modules
+from opdock.nn._optimize._forward import uninstall
 from opdock.nn._quantize._rounding import rounded
 from opdock.nn._quantize._selection import Choice, choose
 from opdock.nn._quantized_layers import QuantizedLayer, pack_layer, unpack_layer
@@ -94,6 +95,7 @@ def _pack(choice: Choice, bits: int) -> None:
     matrix = weight.t() if choice.is_transposed else weight
     quantized = rounded(matrix, bits, choice.group_size)
     for layer in choice.layers:
+        uninstall(layer)  # optimize's product is for a float weight
         pack_layer(layer, quantized, weight.dtype, choice.is_transposed)
 
 

@@ -19,6 +19,8 @@ from opdock.ops._tensors import NATIVE_DTYPES
 
 # Below this, the scales would take most of what the codes save.
 _LEAST_GROUP = 16
+# Hugging Face's names. peft trains these in full, and would not say that a packed one cannot be.
+_TASK_HEADS = ("classifier", "score", "qa_outputs")
 
 
 class Choice(NamedTuple):
@@ -66,13 +68,13 @@ def choose(
             left[module] = reason
 
     choices, layouts, tokens = [], Layouts(), _token_embedding(model)
-    adapters = set(_adapters(model))
+    trained = set(_to_be_trained(model))
     for group in holders.values():
         layers = [module for module, _ in group]
         first, name = group[0]
         if not can_be_checked(first) or first._parameters[name].dim() < 2:  # type: ignore[union-attr]
             continue
-        if any(each in adapters for each in layers):
+        if any(each in trained for each in layers):
             continue
         if all(isinstance(each, Embedding) and each is not tokens for each in layers):
             continue  # of positions and the like, which are small and sensitive
@@ -145,9 +147,12 @@ def _token_embedding(model: Module) -> object:
         return None
 
 
-def _adapters(model: Module) -> Iterator[Module]:
-    """peft's own layers, which are there to be trained."""
+def _to_be_trained(model: Module) -> Iterator[Module]:
+    """peft's own layers, and the task heads of Hugging Face's models."""
     for module in model.modules():
-        for name in getattr(type(module), "adapter_layer_names", ()):
+        names = getattr(type(module), "adapter_layer_names", ())
+        if hasattr(type(module), "get_input_embeddings"):
+            names = _TASK_HEADS
+        for name in names:
             if (child := module._modules.get(name)) is not None:
                 yield from child.modules()
