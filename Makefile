@@ -128,6 +128,7 @@ bench: .venv-cpu/.opdock .venv/.dev hiprtc
 	done
 	.venv/bin/python benchmarks/flops.py
 	.venv/bin/python benchmarks/models.py
+	.venv/bin/python benchmarks/weights.py
 	.venv/bin/python benchmarks/prebuilt.py
 	.venv/bin/python benchmarks/sim.py
 
