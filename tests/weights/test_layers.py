@@ -199,12 +199,15 @@ def test_a_model_with_no_linear_layer_is_reported(caplog):
     assert "found no linear layer to pack in this LayerNorm" in caplog.text
 
 
-@pytest.mark.parametrize("value", ["nan", "inf", "-inf"])
-def test_a_weight_that_is_not_finite_raises_before_any_change(value):
-    model = mlp()
-    model[2].weight.data[7, 9] = float(value)
+@pytest.mark.parametrize(
+    ("value", "place", "kind"),
+    [("nan", 2, "weight"), ("inf", 2, "weight"), ("-inf", 0, "bias"), ("nan", 3, "weight")],
+)
+def test_a_weight_that_is_not_finite_raises_before_any_change(value, place, kind):
+    model = mlp().append(nn.LayerNorm(16))
+    getattr(model[place], kind).data.view(-1)[9] = float(value)
     before = snapshot(model)
-    with pytest.raises(ValueError, match="the weight of 2 is not finite"):
+    with pytest.raises(ValueError, match=f"the {kind} of {place} is not finite"):
         opdock.quantize_weights(model)
     assert_unchanged(model, before)
 

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 import torch
-from torch import Tensor
 from torch.nn import Module, Parameter
 
 from opdock import _log
@@ -14,6 +13,7 @@ from opdock._text import listing
 from opdock._torch_state import apart_from_the_program
 from opdock.nn._optimize import _modules
 from opdock.nn._optimize._forward import uninstall
+from opdock.nn._optimize._swap import is_ordinary
 from opdock.nn._quantize._rounding import rounded
 from opdock.nn._quantize._selection import Choice, choose
 from opdock.nn._quantized_layers import QuantizedLayer, pack_layer, unpack_layer
@@ -41,10 +41,12 @@ def quantize_weights(
     """
     names = {module: name or "(the model)" for name, module in _modules(model).items()}
     _format.check_grouping(bits, group_size)
-    choices, left = choose(model, bits, group_size, _skipped(model, skip))
+    skipped = _skipped(model, skip)
+    choices, left = choose(model, bits, group_size, skipped)
     with apart_from_the_program():
-        for choice in choices:
-            _check_values(choice.layers[0].get_parameter("weight"), names[choice.layers[0]])
+        for module, name in names.items():
+            if module not in skipped:
+                _check_values(module, name)
         for choice in choices:
             _pack(choice, bits)
     if left:
@@ -79,15 +81,19 @@ def _skipped(model: Module, skip: str | Iterable[str]) -> set[Module]:
     return {each for name in names for each in everything[name].modules()}
 
 
-def _check_values(weight: Tensor, name: str) -> None:
-    if weight.is_meta:
-        return
-    _tensors.check_memory(weight, f"the weight of {name}")
-    if not all(each.isfinite() for each in torch.aminmax(weight)):  # no copy, and NaN spreads
-        raise ValueError(
-            f"the weight of {name} is not finite, so the model was left unchanged; "
-            "load sound weights, or name that layer in skip="
-        )
+def _check_values(module: Module, name: str) -> None:
+    """Other parameters may be masks, which hold infinities on purpose."""
+    for kind, tensor in module.named_parameters(recurse=False):
+        if kind not in ("weight", "bias") or not is_ordinary(tensor):
+            continue
+        if tensor.is_meta or not tensor.numel():
+            continue
+        _tensors.check_memory(tensor, f"the {kind} of {name}")
+        if not all(each.isfinite() for each in torch.aminmax(tensor)):  # no copy, and NaN spreads
+            raise ValueError(
+                f"the {kind} of {name} is not finite, so the model was left unchanged; "
+                "load sound weights, or name that layer in skip="
+            )
 
 
 def _pack(choice: Choice, bits: int) -> None:
