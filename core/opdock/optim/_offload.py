@@ -187,7 +187,9 @@ class Offload:
     def release(self) -> None:
         """Let go of the step's tensors, so that no gradient is kept alive."""
         self._buckets.clear()
-        for work in (*self._gradients.values(), *self._host_work.values()):
+        for gradients in self._gradients.values():
+            gradients.release()
+        for work in self._host_work.values():
             work.release()
 
 

@@ -85,8 +85,9 @@ def saved_master(
     held: Mapping[str, Any], param: Tensor, group: Mapping[str, Any]
 ) -> dict[str, Tensor]:
     """The part of a saved state that only an offloading optimizer has a use for."""
-    if not _adds_digits(master := held.get(MASTER), param, group):
+    if not _adds_digits(held.get(MASTER), param, group):
         return {}
+    master: Tensor = held[MASTER]
     # A parameter that is still on the CPU may be about to move.
     return {MASTER: master if is_offloaded(param, group) else master.to("cpu", copy=True)}
 

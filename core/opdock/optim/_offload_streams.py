@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from opdock.accelerator import get_accelerator
+from opdock.accelerator._runtime import Event
 
 BUFFERS = 3
 
@@ -40,7 +41,8 @@ class Streams:
 
     def step(self, buckets: Sequence[Sequence[Transfer]], update: Callable[[int], None]) -> None:
         """Call `update(i)` on each bucket. Bucket i must lie in the buffer i % BUFFERS."""
-        downloaded, uploaded = [], []
+        downloaded: list[Event] = []
+        uploaded: list[Event] = []
         try:
             for index, bucket in enumerate(buckets):
                 for ahead in range(len(downloaded), min(index + BUFFERS - 1, len(buckets))):
