@@ -17,7 +17,7 @@ PLATFORM ?= all
 OPS ?=
 
 .PHONY: run test test-sim test-cpu-torch test-windows test-arm test-gpu soak hiprtc hip-clang \
-	lint bench dist
+	llama lint bench dist
 
 # Install, then show what this machine has and what opdock gains on it.
 run: .venv/.opdock
@@ -113,13 +113,20 @@ hip-clang: .tools/hip-clang/.ready
 		hip-runtime-amd=6.1.0 rocm-device-libs=6.4.3 clangxx=19 clang-tools=19 lld=19
 	touch $@
 
+# The rival in benchmarks/generate.py.
+llama: .tools/llama/.ready
+.tools/llama/.ready:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/llama --channel conda-forge \
+		"llama.cpp=9222=cpu*"
+	touch $@
+
 lint: .venv/.dev
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/lint-imports --no-logo
 	.venv/bin/mypy
 
-bench: .venv-cpu/.opdock .venv/.dev hiprtc
+bench: .venv-cpu/.opdock .venv/.dev hiprtc llama
 	.venv-cpu/bin/python $(BYTECODE)
 	CUDA_HOME=$$(echo $(CURDIR)/.venv/lib/*/site-packages/nvidia/cu[0-9]*) ROCM_PATH=$(CURDIR)/.tools/hip \
 		.venv-cpu/bin/python benchmarks/adam.py
@@ -129,6 +136,7 @@ bench: .venv-cpu/.opdock .venv/.dev hiprtc
 	.venv/bin/python benchmarks/flops.py
 	.venv/bin/python benchmarks/models.py
 	.venv/bin/python benchmarks/weights.py
+	.venv/bin/python benchmarks/generate.py
 	.venv/bin/python benchmarks/prebuilt.py
 	.venv/bin/python benchmarks/sim.py
 

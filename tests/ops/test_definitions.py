@@ -22,6 +22,7 @@ CALLABLES = {
     "adam_8bit": OPTIMIZER,
     "attention": (ATTENTION, f"grad, out, log_sums, {ATTENTION}"),
     "bias_gelu": ("x, bias, approximate", "grad, x, bias, approximate, sums"),
+    "decode": ("x, decoder, cache, start, cos, sin, key_mask", None),
     "dequantize": ("codes, scales, offsets, shape, dtype, bits, group_size", None),
     "grad_norm": ("table", None),
     "lamb": OPTIMIZER,

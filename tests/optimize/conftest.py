@@ -1,6 +1,7 @@
 import pytest
 
 from blocks.conftest import launches  # noqa: F401
+from decode.conftest import steps  # noqa: F401
 from opdock.nn._optimize import _attention, _layers
 from opdock.ops import _products
 

@@ -44,8 +44,9 @@ def test_classes_parameters_ties_and_keys_stay(family):
     before = facts()
     assert opdock.optimize(model) is model
     assert facts() == before
-    parts = {"norms", "activations", "rotary", "attention", "linear", "loss"}
-    lacks = {"gpt2": {"rotary"}, "bert": {"rotary"}, "gemma2": {"attention"}}  # it caps its scores
+    parts = {"norms", "activations", "rotary", "attention", "linear", "loss", "generation"}
+    lacks = dict.fromkeys(["gpt2", "bert"], frozenset({"rotary", "generation"}))
+    lacks |= {"phi3": {"generation"}, "gemma2": {"attention", "generation"}}  # it caps its scores
     assert changed_parts(model) == parts - lacks.get(family, set())
 
 

@@ -34,6 +34,7 @@ if TYPE_CHECKING:  # which cannot follow the loop
     from opdock.ops._builtin.adam_8bit import *
     from opdock.ops._builtin.attention import *
     from opdock.ops._builtin.bias_gelu import *
+    from opdock.ops._builtin.decode import *
     from opdock.ops._builtin.dequantize import *
     from opdock.ops._builtin.grad_norm import *
     from opdock.ops._builtin.lamb import *

@@ -9,6 +9,7 @@ from opdock import _log
 from opdock._text import listing
 from opdock.nn._optimize._checking import can_be_checked
 from opdock.nn._optimize._forward import find, install, installed, uninstall
+from opdock.nn._optimize._generation import Generation
 from opdock.nn._optimize._loss import Loss, head_of
 from opdock.nn._optimize._report import Explanation, entries_for
 from opdock.nn._optimize._swap import HEAD, PARTS, Finding, Settings, own_attributes
@@ -25,7 +26,8 @@ def optimize(model: M, *, skip: str | Iterable[str] = ()) -> M:
 
     Args:
         skip: what to leave alone. Each is a part ("norms", "activations", "rotary", "attention",
-            "linear" or "loss"), or the name of a submodule, which stands for all that it holds.
+            "linear", "loss" or "generation"), or the name of a submodule, which stands for all
+            that it holds.
     """
     modules = _modules(model)
     names = [skip] if isinstance(skip, str) else list(skip)
@@ -91,6 +93,8 @@ def _plan(
                 swap, reasons = None, {"loss": "its head is left alone"}
             else:
                 heads.add(head)
+        if isinstance(swap, Generation) and not set(module.modules()) <= set(modules):
+            swap, reasons = None, {"generation": "a part of it is left alone"}
         if swap is not None and _has_other_forward(module):
             reasons = reasons | dict.fromkeys(swap.forms, _HAS_FORWARD)
             swap = None

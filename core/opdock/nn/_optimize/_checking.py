@@ -58,11 +58,11 @@ def stand_in(module: Module, **children: Module) -> Module:
     return made
 
 
-def holds(module: Module, claim: Callable[[], bool]) -> bool:
-    """Whether a claim about a stand-in is true in both modes, with no chance and no side effect."""
+def holds(module: Module, claim: Callable[[], bool], modes: Sequence[bool] = (True, False)) -> bool:
+    """Whether a claim about a stand-in is true in each mode, with no chance and no side effect."""
     random_state, before = RandomState([]), _state(module)
     try:
-        for is_training in (True, False):
+        for is_training in modes:
             for each in module.modules():
                 each.training = is_training
             if not claim():
@@ -84,10 +84,10 @@ def _state(module: Module) -> list[Any]:
 def agree(first: Callable[..., Any], second: Callable[..., Any], *arguments: Any) -> bool:
     """In their results, and in the gradients of their arguments."""
     ours, theirs = (tensors_in(differentiated(each, arguments)) for each in (first, second))
-    return len(ours) == len(theirs) and all(map(_are_close, ours, theirs))
+    return len(ours) == len(theirs) and all(map(are_close, ours, theirs))
 
 
-def _are_close(first: Tensor, second: Tensor) -> bool:
+def are_close(first: Tensor, second: Tensor) -> bool:
     if first.shape != second.shape:
         return False
     first, second = first.detach().double(), second.detach().double()
@@ -129,11 +129,11 @@ def has_usual_dtypes(module: Module, x: Tensor, follows_autocast: bool = False) 
 
 
 class Probe(Module):
-    """Stands in for a child, and hands its argument to a function."""
+    """Stands in for a child, and hands its arguments to a function."""
 
-    def __init__(self, answer: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, answer: Callable[..., Any]) -> None:
         super().__init__()
         self.answer = answer
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.answer(x)
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.answer(*args, **kwargs)

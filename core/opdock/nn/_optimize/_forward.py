@@ -14,13 +14,14 @@ from torch.nn import Module
 
 from opdock._torch_state import apart_from_the_program
 from opdock.nn._optimize._attention import find_attention
+from opdock.nn._optimize._generation import find_generation
 from opdock.nn._optimize._layers import find_gelu, find_linear, find_norm
 from opdock.nn._optimize._loss import find_loss
 from opdock.nn._optimize._mlp import find_chain, find_gated
 from opdock.nn._optimize._swap import Finder, Finding, Swap
 
 _FINDERS: tuple[Finder, ...] = (
-    *(find_loss, find_attention, find_linear),
+    *(find_loss, find_generation, find_attention, find_linear),
     *(find_norm, find_gelu, find_gated, find_chain),
 )
 

@@ -70,14 +70,14 @@ class _OfRows(Swap):
 class Norm(_OfRows):
     def __init__(self, module: Module, op: str, width: int, eps: float | None, offset: int) -> None:
         super().__init__(module, op)
-        self._width, self._eps, self._offset = width, eps, offset
+        self._width, self.eps, self.offset = width, eps, offset
         self.forms = {"norms": f"ops.{op}" + ", of 1 + weight" * offset}
 
     def run(self, module: Module, x: Tensor) -> Tensor:
         weight, bias = map(module._parameters.get, ("weight", "bias"))
-        if self._offset and weight is not None:  # 16 bits would round a small weight away
+        if self.offset and weight is not None:  # 16 bits would round a small weight away
             weight = weight.to(torch.promote_types(weight.dtype, torch.float32)) + 1  # type: ignore[assignment]
-        eps = _norms._eps_for(x, self._eps)
+        eps = _norms._eps_for(x, self.eps)
         if self.op == "layer_norm":
             return ops.layer_norm(x, weight, bias, eps)
         return ops.rms_norm(x, weight, eps)
@@ -90,10 +90,10 @@ class Norm(_OfRows):
         for each in module._parameters.values():
             if each is not None and not (is_ordinary(each) and each.dtype == x.dtype):
                 return NotImplemented
-        return self.run(module, x) if _has_own_weights(module) else NotImplemented
+        return self.run(module, x) if has_own_weights(module) else NotImplemented
 
 
-def _has_own_weights(module: Module) -> bool:
+def has_own_weights(module: Module) -> bool:
     """False once pruning, a parametrization or FSDP has put something in a parameter's place."""
     attributes = vars(module)
     return (
@@ -163,7 +163,7 @@ class Linear(Swap):
         weight, bias = map(module._parameters.get, ("weight", "bias"))
         if weight is None or not is_ordinary(weight) or not (bias is None or is_ordinary(bias)):
             return None
-        if weight.dim() != 2 or not (self._settings.hold_for(module) and _has_own_weights(module)):
+        if weight.dim() != 2 or not (self._settings.hold_for(module) and has_own_weights(module)):
             return None
         is_cast = _autograd.autocast_dtype(like) is not None
         for each in (weight,) if bias is None else (weight, bias):

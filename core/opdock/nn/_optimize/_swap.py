@@ -14,7 +14,7 @@ from opdock.ops._definition import definition
 from opdock.ops._loading import kernel_for
 from opdock.ops._tensors import NATIVE_DTYPES, ORDINARY_TYPES, is_strided
 
-PARTS = ("norms", "activations", "rotary", "attention", "linear", "loss")
+PARTS = ("norms", "activations", "rotary", "attention", "linear", "loss", "generation")
 #: The layer that makes a language model's logits. It comes and goes with "loss".
 HEAD = "head"
 

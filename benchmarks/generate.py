@@ -1,0 +1,174 @@
+"""Times `generate` of SmolLM2-135M with packed weights, beside the bf16 model and llama.cpp.
+
+Run `python benchmarks/generate.py --llama FOLDER`, with the folder of llama.cpp's programs. It needs
+transformers and gguf, and downloads the model. Each ratio is the median over rounds in which the
+rivals take turns. Our time is the whole of `generate`; llama.cpp's is `llama-bench`'s, which has no
+prompt and chooses no token.
+"""
+
+import argparse
+import copy
+import json
+import math
+import subprocess
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+import opdock
+from _gguf import write_gguf
+from _shared import against, show
+from opdock.testing._timing import on_host, race
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT = "The history of the printing press begins with"
+TEXT = "\n".join(topics[name] for name in ("objects", "naming", "exceptions", "class", "function"))
+KINDS = {8: "Q8_0", 4: "Q4_0"}
+WORK = ("speed", "llama", "logits", "perplexity", "prompt", "memory")
+CONTEXT, CHUNKS = 512, 4
+NEVER_CHOSEN = "<empty_output>"  # as the end of text, so that every rival makes as many tokens
+
+
+def seconds_a_token(model: Any, tokenizer: Any, count: int) -> float:
+    prompt, end = tokenizer(PROMPT, return_tensors="pt"), tokenizer.vocab[NEVER_CHOSEN]
+
+    def generate() -> None:
+        tokens = model.generate(**prompt, max_new_tokens=count, do_sample=False, eos_token_id=end)
+        assert tokens.size(1) == prompt.input_ids.size(1) + count
+
+    return on_host(generate) / count
+
+
+def compare(title: str, rivals: dict[str, Callable[[], float]], rounds: int, goal: float) -> None:
+    """Each rival times itself. Ours comes first."""
+    ours, *others = rivals
+    timings = race(rivals, rounds, lambda rival: rival())  # type: ignore[arg-type, return-value]
+    verdict = "; ".join(f"{name}: {against(timings.ratio(name, ours), goal)}" for name in others)
+    show(title, {name: timings.seconds(name) for name in rivals}, verdict)
+
+
+class Llama:
+    """llama.cpp's programs, on one file."""
+
+    def __init__(self, programs: Path, file: Path) -> None:
+        self._programs, self._file = programs, file
+
+    def _run(self, program: str, *words: object) -> subprocess.CompletedProcess[str]:
+        command = [self._programs / program, "-m", self._file, *map(str, words)]
+        return subprocess.run(command, check=True, capture_output=True, text=True)
+
+    def seconds_a_token(self, count: int) -> float:
+        words = "-t", torch.get_num_threads(), "-p", 0, "-n", count, "-r", 1, "-o", "json"
+        (result,) = json.loads(self._run("llama-bench", *words).stdout)
+        return float(result["avg_ns"]) / 1e9 / count
+
+    def perplexity(self, tokens: Tensor) -> float:
+        text = self._file.with_suffix(".txt")
+        text.write_text(TEXT, encoding="utf-8")
+        own = json.loads(self._run("llama-tokenize", "-f", text, "--ids", "--no-escape").stdout)
+        assert own[: tokens.numel()] == tokens.flatten().tolist(), "llama.cpp has other tokens"
+        words = "-t", torch.get_num_threads(), "-f", text, "-c", CONTEXT, "--chunks", CHUNKS
+        report = self._run("llama-perplexity", *words, "--no-escape", "--no-warmup")
+        return float(
+            (report.stdout + report.stderr).partition("Final estimate: PPL =")[2].split()[0]
+        )
+
+
+def perplexity(model: Any, tokens: Tensor) -> float:
+    """As llama.cpp has it: only the second half of each chunk predicts."""
+    half, losses = CONTEXT // 2, []
+    for chunk in tokens:
+        logits = model(chunk[None], logits_to_keep=half).logits[0, :-1]
+        losses.append(float(torch.nn.functional.cross_entropy(logits, chunk[half + 1 :])))
+    return math.exp(sum(losses) / len(losses))
+
+
+def logits_by_steps(model: Any, tokens: Tensor) -> Tensor:
+    cache = transformers.DynamicCache(config=model.config)
+    steps = (model(each.view(1, 1), cache=cache, use_cache=True) for each in tokens)
+    return torch.cat([each.logits[0].float() for each in steps])
+
+
+def logit_errors(exact: Any, ours: Any, narrow: Any, tokens: Tensor) -> None:
+    wanted = exact(tokens[None]).logits[0]
+    errors = [(logits_by_steps(each, tokens) - wanted).abs() for each in (ours, narrow)]
+    print(f"distance of the logits from fp32's, over {len(tokens)} steps")
+    for name, each in zip(("8 bits", "bf16"), errors, strict=True):
+        print(f"    {name}: at most {each.max():.2f}, on average {each.mean():.3f}")
+    print(
+        f"    no further than bf16's: {'met' if errors[0].max() <= errors[1].max() else 'MISSED'}"
+    )
+
+
+def weight_bytes(model: Any) -> int:
+    storages = (each.untyped_storage() for each in (*model.parameters(), *model.buffers()))
+    return sum({each.data_ptr(): each.nbytes() for each in storages}.values())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--llama", type=Path, default=Path(".tools/llama/bin"))
+    parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK))
+    parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    work, count, rounds = arguments.work, arguments.tokens, arguments.rounds
+    if {"llama", "perplexity"} & {*work} and not (arguments.llama / "llama-bench").exists():
+        parser.error(f"there is no llama-bench in {arguments.llama}; run `make llama`")
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    torch.set_grad_enabled(False)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    load = partial(transformers.AutoModelForCausalLM.from_pretrained, MODEL)
+    exact, narrow = load(dtype=torch.float32), load(dtype=torch.bfloat16)
+    ours = {b: opdock.optimize(opdock.quantize_weights(copy.deepcopy(exact), b)) for b in KINDS}
+    tokens = torch.tensor(tokenizer(TEXT).input_ids[: CHUNKS * CONTEXT]).view(CHUNKS, CONTEXT)
+    timed = partial(partial, seconds_a_token, tokenizer=tokenizer, count=count)
+    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
+
+    if "speed" in work:
+        compare(
+            f"a token, of {count}", {"8 bits": timed(ours[8]), "bf16": timed(narrow)}, rounds, 3
+        )
+    if "logits" in work:
+        logit_errors(exact, ours[8], narrow, tokens[0, :64])
+    if "perplexity" in work:
+        print(f"perplexity of {CHUNKS} x {CONTEXT} tokens: fp32 {perplexity(exact, tokens):.2f}")
+    for bits, kind in KINDS.items() if {"llama", "perplexity"} & {*work} else ():
+        with tempfile.TemporaryDirectory() as folder:
+            write_gguf(exact, tokenizer, kind, file := Path(folder, "model.gguf"))
+            llama = Llama(arguments.llama, file)
+            if "perplexity" in work:
+                found, theirs = perplexity(ours[bits], tokens), llama.perplexity(tokens)
+                print(f"perplexity: {bits} bits {found:.2f}, llama.cpp's {kind} {theirs:.2f}")
+            if "llama" in work:
+                rivals = {
+                    f"{bits} bits": timed(ours[bits]),
+                    kind: partial(llama.seconds_a_token, count),
+                }
+                compare(f"a token, of {count}, beside llama.cpp", dict(rivals), rounds, 1)
+    for bits, model in ours.items():
+        if "prompt" in work:
+            prompts = {
+                name: partial(on_host, partial(each.generate, tokens[:1], max_new_tokens=1))
+                for name, each in ((f"{bits} bits", model), ("fp32", exact))
+            }
+            compare(f"a prompt of {CONTEXT} tokens", dict(prompts), rounds, 1)
+        if "memory" in work:
+            share, goal = weight_bytes(model) / weight_bytes(exact), {8: 0.30, 4: 0.18}[bits]
+            verdict = f"target {goal:.0%}: {'met' if share <= goal else 'MISSED'}"
+            print(
+                f"weights at {bits} bits: {weight_bytes(model) / 1e6:.0f} MB, {share:.1%} of fp32's ({verdict})"
+            )
+
+
+if __name__ == "__main__":
+    main()
