@@ -38,15 +38,26 @@ struct Adam {
 
   template <class F>
   OPDOCK_INLINE void update(F& p, F g, F (&state)[kMostStates], int states) const {
-    if (coupled) g = g + l2 * p;
-    const F m = state[0] = beta1 * state[0] + rest1 * g;
-    F v = state[1] = beta2 * state[1] + rest2 * g * g;
+    update_moments(p, g, state[0], state[1]);
+    F v = state[1];
     if (states == 3) {
       const F most = state[2];
       v = most > v ? most : v;
       v = state[2] = most == most ? v : most;  // a NaN on either side stays, as in torch.maximum
     }
-    p = keep * p - step_size * m / (square_root(v) + eps);
+    p = stepped(p, state[0], square_root(v));
+  }
+
+  template <class F>
+  OPDOCK_INLINE void update_moments(F p, F g, F& m, F& v) const {
+    if (coupled) g = g + l2 * p;
+    m = beta1 * m + rest1 * g;
+    v = beta2 * v + rest2 * g * g;
+  }
+
+  template <class F>
+  OPDOCK_INLINE F stepped(F p, F m, F root) const {
+    return keep * p - step_size * m / (root + eps);
   }
 };
 

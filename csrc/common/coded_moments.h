@@ -10,6 +10,7 @@ constexpr int kBlock = 256;              // elements that share their scales
 constexpr int kBlockBytes = kBlock + 8;  // their codes, then a MeanScale or a RootScale
 constexpr i32 kRootSteps = 254, kMeanSteps = 127, kMeanZero = 128;
 constexpr i32 kLeastRoot = 0x20000000;  // the bits of 2^-63, below which a square is subnormal
+constexpr u32 kSpoiltRoot = 0x5f000000;  // those of 2^63; a NaN's are greater
 constexpr i32 kWidestStep = 792624;     // so a block's roots span at most a factor of 2^24
 
 struct MeanScale {
@@ -22,18 +23,19 @@ struct RootScale {
   i32 least, step;
 };
 
+// Rounding needs 32 bits of noise for each element: the high half for its root, and the low half
+// for its mean. Each half moves on by an irrational share of its range from one element to the
+// next, and from one step to the next. So roundings even out sooner than independent ones would.
+constexpr u32 kNoiseStride = 0xc13f91e1u;
+
 struct CodedAdam : Adam {
-  // Each element's noise moves on by an irrational share of its range at every step. Roundings up
-  // and down then even out sooner than independent ones would.
   u32 turn;
 
   OPDOCK_INLINE CodedAdam(const Options& o, u32 step)
       : Adam(o, step), turn((step * 0x9e3779b9u & 0xffff0000u) | (step * 0x6a09e667u >> 16)) {}
 
-  // The high half rounds the root, and the low half the mean.
-  template <class U>
-  OPDOCK_INLINE U noise_for(u32 place, U element) const {
-    return noise(noise_key(place, 0), element) + turn;
+  OPDOCK_INLINE u32 noise_for(u32 place, u32 element) const {
+    return noise_key(place, 0) + turn + element * kNoiseStride;
   }
 };
 
@@ -46,7 +48,6 @@ OPDOCK_INLINE To converted(From x) {
 #endif
 }
 
-// Each gives `b` if `a` is a NaN.
 template <class T>
 OPDOCK_INLINE T at_least(T a, T b) { return a > b ? a : b; }
 template <class T>
@@ -58,41 +59,49 @@ OPDOCK_INLINE F unit_of(U root_code, RootScale scale) {
   return bit_cast<F>(U(root_code * u32(scale.step) + (u32(scale.least) - u32(scale.step))));
 }
 
-// Steps `p` with the moments that the codes hold. Gives the new mean, and the new root's `level`:
-// how far its bits lie above kLeastRoot, which is negative for a root that counts as zero.
-template <class F, class I, class U>
-OPDOCK_INLINE void update_from_codes(const Adam& adam, F& p, F g, U mean_code, U root_code,
-                                     MeanScale means, RootScale roots, F& mean, I& level) {
-  const F unit = unit_of<F>(root_code, roots), root = root_code == 0u ? F{} : unit;
-  F state[Adam::kMostStates] = {converted<F>(I(mean_code) - kMeanZero) * means.step * unit, root * root};
-  adam.update(p, g, state, Adam::kUsualStates);
-  // Moments that are not finite start again, so that they cannot spoil the scales of the others.
-  const F new_root = square_root(state[1]);
-  const auto is_finite = new_root < 0x1p63f;
-  mean = is_finite ? state[0] : F{};
-  level = bit_cast<I>(is_finite ? new_root : F{}) - kLeastRoot;
+template <class I, class F, class U>
+OPDOCK_INLINE void decode(U mean_code, U root_code, MeanScale means, RootScale roots, F& mean, F& square) {
+  const F unit = unit_of<F>(root_code, roots);
+  mean = converted<F>(I(mean_code) - kMeanZero) * means.step * unit;
+  square = root_code == 0u ? F{} : unit * unit;
 }
 
-// Positions between codes have 16 bits of fraction. `per_level` and `per_ratio` are a hair large,
-// so that a block's greatest value always gets the last code.
+// Moments that are not finite start again, so that they cannot spoil the scales of the others.
+template <class F, class U>
+OPDOCK_INLINE void restart_if_spoilt(F& mean, U& root_bits) {
+  const auto is_sound = root_bits < kSpoiltRoot;
+  mean = is_sound ? mean : F{}, root_bits = is_sound ? root_bits : U{};
+}
+
+// How far a root lies above kLeastRoot. One that counts as zero wraps round, so a minimum passes over it.
+template <class U>
+OPDOCK_INLINE U level_of(U root_bits) {
+  return root_bits - u32(kLeastRoot);
+}
+
+// A position between codes has 16 bits of fraction. The noise that is added to it keeps clear of
+// both ends of its range, so a block's extremes get their codes though their positions are inexact.
+template <class U>
+OPDOCK_INLINE U rounded(U position, U noise, u32 first_code) {
+  return (position + ((noise & 0xfffcu) | (first_code << 16 | 2u))) >> 16;
+}
+
 struct RootEncoder {
   RootScale scale;
-  i32 low;
-  float per_level;
+  float per_bit;
 
-  // `lowest` is the unsigned minimum of the block's levels, which passes over negative ones.
-  OPDOCK_INLINE RootEncoder(u32 lowest, i32 highest, u32 random) {
-    const i32 high = at_least(highest, 0);
-    low = at_least(i32(at_most(lowest, u32(high))), high - kRootSteps * kWidestStep);
-    scale = {low + kLeastRoot, i32((u32(high - low) + ((random >> 16) * kRootSteps >> 16)) / kRootSteps)};
-    per_level = float((kRootSteps << 16) + 1) / float(at_least(high - low, 1));
+  OPDOCK_INLINE RootEncoder(u32 lowest_level, u32 greatest_bits, u32 noise) {
+    const i32 high = at_least(i32(level_of(greatest_bits)), 0);
+    const i32 low = at_least(i32(at_most(lowest_level, u32(high))), high - kRootSteps * kWidestStep);
+    scale = {low + kLeastRoot, i32((u32(high - low) + ((noise >> 16) * kRootSteps >> 16)) / kRootSteps)};
+    per_bit = float(kRootSteps << 16) / float(at_least(high - low, 1));
   }
 
   template <class F, class I, class U>
-  OPDOCK_INLINE U code(I level, U random) const {
-    const I position = converted<I>(converted<F>(at_least(I(level - low), I{})) * per_level);
-    const U rounded = (U(at_most(position, I(I{} + (kRootSteps << 16)))) + (random >> 16) + 0x10000u) >> 16;
-    return level < 0 ? U{} : rounded;
+  OPDOCK_INLINE U code(U root_bits, U noise) const {
+    const I above = at_least(I(I(root_bits) - scale.least), I{});
+    const U code = rounded(U(converted<I>(converted<F>(above) * per_bit)), U(noise >> 16), 1);
+    return I(root_bits) < kLeastRoot ? U{} : code;
   }
 };
 
@@ -100,21 +109,19 @@ struct MeanEncoder {
   MeanScale scale;
   float per_ratio;
 
-  // Takes the bits of the block's greatest |mean / unit|. The step keeps 16 bits, so that decoded
-  // moments give it back exactly.
-  OPDOCK_INLINE explicit MeanEncoder(i32 greatest) {
-    const float most = bit_cast<float>(greatest);
+  // Takes the block's greatest |mean / unit|. The step keeps 16 bits, so that decoded moments give
+  // it back exactly.
+  OPDOCK_INLINE explicit MeanEncoder(u32 greatest_bits) {
+    const float most = bit_cast<float>(greatest_bits);
     const bool counts = most >= 0x1p-40f && most < 0x1p126f;
     const u32 step = (bit_cast<u32>(most * (1.0f / kMeanSteps)) + 0x80u) & ~0xffu;
     scale = {counts ? bit_cast<float>(step) : 0.0f, 0};
-    per_ratio = counts ? float((kMeanSteps << 16) + 1) / most : 0.0f;
+    per_ratio = counts ? float(kMeanSteps << 16) / most : 0.0f;
   }
 
   template <class I, class F, class U>
-  OPDOCK_INLINE U code(F ratio, U random) const {
-    const F limit = F{} + float(kMeanSteps << 16);
-    const I position = converted<I>(at_most(at_least(F(ratio * per_ratio), F(-limit)), limit));
-    return (U(position) + (random & 0xffffu) + u32(kMeanZero << 16)) >> 16;
+  OPDOCK_INLINE U code(F ratio, U noise) const {
+    return rounded(U(converted<I>(ratio * per_ratio)), noise, kMeanZero);
   }
 };
 

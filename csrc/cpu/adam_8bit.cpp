@@ -10,6 +10,7 @@ namespace {
 
 typedef i32 Ints __attribute__((vector_size(4 * kLanes)));
 constexpr int kVectors = kBlock / kLanes;
+constexpr int kAhead = 2;  // blocks
 
 // One block of a parameter, with its gradient and codes.
 struct Block {
@@ -19,19 +20,17 @@ struct Block {
 };
 
 struct Settings {
-  CodedAdam adam;
+  Adam adam;
   RowKind kind;
   float grad_factor;
   bool stochastic;
-  u32 key;
+  u32 key, first_noise;
 };
 
-// A block's new moments, before they are coded.
+// A block's new moments, between its passes.
 struct Moments {
-  Floats mean[kVectors];
-  Ints level[kVectors];
-  Words lowest;
-  Ints highest;
+  Floats mean[kVectors];  // later, in units of its root
+  Words second[kVectors];  // the bits of the second moment; later, of its root
 };
 
 template <int kApart = kLanes / 2, class V, class Join>
@@ -43,8 +42,8 @@ OPDOCK_INLINE auto join_lanes(V x, Join join) {
   else return x[0];
 }
 
-OPDOCK_INLINE i32 greatest_lane(Ints x) {
-  return join_lanes(x, [](Ints a, Ints b) { return at_least(a, b); });
+OPDOCK_INLINE u32 greatest_lane(Words x) {
+  return join_lanes(x, [](Words a, Words b) { return at_least(a, b); });
 }
 
 template <class Scale>
@@ -54,63 +53,80 @@ OPDOCK_INLINE Scale scale_of(const u8* codes) {
   return scale;
 }
 
-// Callers pass constants for the dtypes and `stochastic` where they can, to fold branches.
-OPDOCK_INLINE void step_block(const Settings& settings, const Block block, DType param, DType grad,
-                              bool stochastic, Moments& moments) {
+OPDOCK_INLINE void update_moments(const Settings& settings, const Block block, DType param, DType grad,
+                                  Moments& moments) {
   const Adam adam = settings.adam;
   const float grad_factor = settings.grad_factor;
   const auto means = scale_of<MeanScale>(block.means);
   const auto roots = scale_of<RootScale>(block.roots);
-  Words lowest = ~Words{};
-  Ints highest{};
-  OPDOCK_NO_UNROLL for (int i = 0; i < kBlock; i += kCodes) {
+  OPDOCK_NO_UNROLL for (i64 v = 0; v < kVectors; v += 2) {
     Words mean_codes[2], root_codes[2];
-    load_codes<8>(block.means + i, mean_codes);
-    load_codes<8>(block.roots + i, root_codes);
-    Floats p[2], g[2];
+    load_codes<8>(block.means + v * kLanes, mean_codes);
+    load_codes<8>(block.roots + v * kLanes, root_codes);
     OPDOCK_UNROLL for (int k = 0; k < 2; ++k) {
-      p[k] = load(block.param, i + k * kLanes, param);
-      g[k] = load(block.grad, i + k * kLanes, grad);
-      prefetch(block.param, i + k * kLanes + kBlock, param);
-      prefetch(block.grad, i + k * kLanes + kBlock, grad);
-    }
-    __builtin_prefetch(block.means + i + 2 * kBlockBytes);
-    __builtin_prefetch(block.roots + i + 2 * kBlockBytes);
-    OPDOCK_UNROLL for (int k = 0; k < 2; ++k) {
-      Ints level;
-      update_from_codes(adam, p[k], g[k] * grad_factor, mean_codes[k], root_codes[k], means, roots,
-                        moments.mean[i / kLanes + k], level);
-      moments.level[i / kLanes + k] = level;
-      lowest = at_most(lowest, Words(level)), highest = at_least(highest, level);
-      if (stochastic) {
-        const Words random = noise(settings.key, lane_indices() + (block.first + i + k * kLanes));
-        p[k] = round_stochastically(p[k], Words(random >> 16), param);
-      }
-      store(block.param, i + k * kLanes, param, p[k]);
+      const i64 i = (v + k) * kLanes;
+      Floats mean, square;
+      decode<Ints>(mean_codes[k], root_codes[k], means, roots, mean, square);
+      adam.update_moments(load(block.param, i, param), load(block.grad, i, grad) * grad_factor, mean, square);
+      moments.mean[v + k] = mean, moments.second[v + k] = Words(square);
     }
   }
-  moments.lowest = lowest, moments.highest = highest;
 }
 
-OPDOCK_INLINE void code_block(const Settings& settings, const Block block, Moments& moments) {
-  const CodedAdam adam = settings.adam;
-  const u32 place = settings.kind.place;
-  const RootEncoder roots(join_lanes(moments.lowest, [](Words a, Words b) { return at_most(a, b); }),
-                          greatest_lane(moments.highest), adam.noise_for(place, block.first));
-  Words random[kVectors], codes[2];
-  Ints greatest{};
-  OPDOCK_NO_UNROLL for (int v = 0; v < kVectors; v += 2) {
-    OPDOCK_UNROLL for (int k = 0; k < 2; ++k) {
-      random[v + k] = adam.noise_for(place, Words(lane_indices() + (block.first + (v + k) * kLanes)));
-      codes[k] = roots.code<Floats>(moments.level[v + k], random[v + k]);
+struct Extremes {
+  Words lowest = ~Words{}, greatest{};
+
+  OPDOCK_INLINE void include(Words root_bits) {
+    lowest = at_most(lowest, level_of(root_bits)), greatest = at_least(greatest, root_bits);
+  }
+};
+
+// This pass waits for its roots and quotients, so it also fetches a later block.
+OPDOCK_INLINE Extremes update_param(const Settings& settings, const Block block, DType param, DType grad,
+                                    bool stochastic, Moments& moments) {
+  const Adam adam = settings.adam;
+  Extremes extremes;
+  OPDOCK_NO_UNROLL for (i64 i = 0; i < kBlock; i += kLanes) {
+    __builtin_prefetch(block.param + (i + kAhead * kBlock) * size_of(param));
+    __builtin_prefetch(block.grad + (i + kAhead * kBlock) * size_of(grad));
+    __builtin_prefetch(block.means + i + kAhead * kBlockBytes);
+    __builtin_prefetch(block.roots + i + kAhead * kBlockBytes);
+    const Floats root = square_root(Floats(moments.second[i / kLanes]));
+    extremes.include(moments.second[i / kLanes] = Words(root));
+    Floats p = adam.stepped(load(block.param, i, param), moments.mean[i / kLanes], root);
+    if (stochastic)
+      p = round_stochastically(p, Words(noise(settings.key, lane_indices() + u32(block.first + i)) >> 16), param);
+    store(block.param, i, param, p);
+  }
+  return extremes;
+}
+
+OPDOCK_INLINE void encode(const Settings& settings, const Block block, Extremes extremes, Moments& moments) {
+  if (greatest_lane(extremes.greatest) >= kSpoiltRoot) {
+    extremes = {};
+    OPDOCK_NO_UNROLL for (int v = 0; v < kVectors; ++v) {
+      restart_if_spoilt(moments.mean[v], moments.second[v]);
+      extremes.include(moments.second[v]);
+    }
+  }
+  const u32 first_noise = settings.first_noise + block.first * kNoiseStride;
+  const RootEncoder roots(join_lanes(extremes.lowest, [](Words a, Words b) { return at_most(a, b); }),
+                          greatest_lane(extremes.greatest), first_noise);
+  const Words noises = lane_indices() * kNoiseStride + first_noise;
+  Words codes[2], greatest{}, noise = noises;
+  OPDOCK_NO_UNROLL for (i64 v = 0; v < kVectors; v += 2) {
+    OPDOCK_UNROLL for (int k = 0; k < 2; ++k, noise += kLanes * kNoiseStride) {
+      codes[k] = roots.code<Floats, Ints>(moments.second[v + k], noise);
       const Floats ratio = moments.mean[v + k] /= unit_of<Floats>(codes[k], roots.scale);
-      greatest = at_least(greatest, Ints(Ints(ratio) & 0x7fffffff));
+      greatest = at_least(greatest, Words(Words(ratio) & 0x7fffffffu));
     }
     store_codes<8>(block.roots + v * kLanes, codes);
   }
   const MeanEncoder means(greatest_lane(greatest));
-  OPDOCK_NO_UNROLL for (int v = 0; v < kVectors; v += 2) {
-    OPDOCK_UNROLL for (int k = 0; k < 2; ++k) codes[k] = means.code<Ints>(moments.mean[v + k], random[v + k]);
+  noise = noises;
+  OPDOCK_NO_UNROLL for (i64 v = 0; v < kVectors; v += 2) {
+    OPDOCK_UNROLL for (int k = 0; k < 2; ++k, noise += kLanes * kNoiseStride)
+      codes[k] = means.code<Ints>(moments.mean[v + k], noise);
     store_codes<8>(block.means + v * kLanes, codes);
   }
   __builtin_memcpy(block.roots + kBlock, &roots.scale, sizeof roots.scale);
@@ -120,11 +136,15 @@ OPDOCK_INLINE void code_block(const Settings& settings, const Block block, Momen
 __attribute__((noinline)) void update_block(const Settings& settings, const Block& block) {
   const DType param = settings.kind.param, grad = settings.kind.grad;
   Moments moments;
-  if (param == DType::f32 && grad == DType::f32)
-    step_block(settings, block, DType::f32, DType::f32, false, moments);
-  else
-    step_block(settings, block, param, grad, settings.stochastic, moments);
-  code_block(settings, block, moments);
+  Extremes extremes;
+  if (param == DType::f32 && grad == DType::f32) {
+    update_moments(settings, block, DType::f32, DType::f32, moments);
+    extremes = update_param(settings, block, DType::f32, DType::f32, false, moments);
+  } else {
+    update_moments(settings, block, param, grad, moments);
+    extremes = update_param(settings, block, param, grad, settings.stochastic, moments);
+  }
+  encode(settings, block, extremes, moments);
 }
 
 // A tensor's last elements are copied into a whole block, so that nothing outside them is touched.
@@ -145,8 +165,9 @@ OPDOCK_EXPORT void opdock_adam_8bit(const opdock::Threads* threads, const opdock
   for_each_piece(*threads, *table, [&](i64 row, i64 begin, i64 end) {
     const RowKind kind = table->kinds[row];
     const u32 number = next_step(table->step(row));
-    const Settings settings{{*options, number}, kind, step->grad_factor, step->stochastic != 0,
-                            noise_key(kind.place, number)};
+    const CodedAdam adam(*options, number);
+    const Settings settings{adam, kind, step->grad_factor, step->stochastic != 0,
+                            noise_key(kind.place, number), adam.noise_for(kind.place, 0)};
     const i64 count = table->ends[row] - (row ? table->ends[row - 1] : 0);
     // A block belongs to the piece that holds its first element.
     for (i64 index = (begin + kBlock - 1) / kBlock; index * kBlock < end; ++index) {

@@ -55,6 +55,13 @@ OPDOCK_INLINE void store_codes(u8* to, const Words (&codes)[2]) {
 
 template <int kBits>
 OPDOCK_INLINE void load_codes(const u8* from, Words (&codes)[2]) {
+#if defined(OPDOCK_AVX512)
+  if constexpr (kBits == 8) {
+    OPDOCK_UNROLL for (int k = 0; k < 2; ++k)
+      codes[k] = Words(_mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from + kLanes * k))));
+    return;
+  }
+#endif
   CodeBytes bytes;
   if constexpr (kBits == 8) {
     __builtin_memcpy(&bytes, from, sizeof bytes);

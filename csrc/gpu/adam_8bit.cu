@@ -50,31 +50,35 @@ OPDOCK_INLINE void update_chunk(const Prepared<CodedAdam>& prepared, const Table
     share.read(grads, grad, g);
 
     const u32 element = u32(first) + i;
-    i32 level[kEach], highest = 0, greatest = 0;
-    u32 lowest = ~0u, random[kEach];
+    u32 root_bits[kEach], lowest = ~0u, highest = 0, greatest = 0;
     OPDOCK_UNROLL for (int k = 0; k < kEach; ++k) {
-      update_from_codes(adam, p[k], g[k] * prepared.grad_factor, u32(mean_codes >> 8 * k) & 0xffu,
-                        u32(root_codes >> 8 * k) & 0xffu, bit_cast<MeanScale>(mean_scale),
-                        bit_cast<RootScale>(root_scale), mean[k], level[k]);
-      lowest = at_most(lowest, u32(level[k])), highest = at_least(highest, level[k]);
+      float square;
+      decode<i32>(u32(mean_codes >> 8 * k) & 0xffu, u32(root_codes >> 8 * k) & 0xffu,
+                  bit_cast<MeanScale>(mean_scale), bit_cast<RootScale>(root_scale), mean[k], square);
+      adam.update_moments(p[k], g[k] * prepared.grad_factor, mean[k], square);
+      const float root = square_root(square);
+      p[k] = adam.stepped(p[k], mean[k], root);
+      restart_if_spoilt(mean[k], root_bits[k] = bit_cast<u32>(root));
+      lowest = at_most(lowest, level_of(root_bits[k])), highest = at_least(highest, root_bits[k]);
       if (stochastic) p[k] = round_stochastically(p[k], noise(prepared.key, element + k) >> 16, param);
     }
     share.write(params, param, p);
 
-    const auto greater = [](i32 a, i32 b) { return at_least(a, b); };
+    const auto greater = [](u32 a, u32 b) { return at_least(a, b); };
     lowest = team_reduce(lowest, kTeam, [](u32 a, u32 b) { return at_most(a, b); });
     highest = team_reduce(highest, kTeam, greater);
-    const RootEncoder roots(lowest, highest, adam.noise_for(row.kind.place, element - lane * kEach));
+    const u32 first_noise = adam.noise_for(row.kind.place, element);
+    const RootEncoder roots(lowest, highest, first_noise - lane * kEach * kNoiseStride);
     mean_codes = root_codes = 0;
     OPDOCK_UNROLL for (int k = 0; k < kEach; ++k) {
-      random[k] = adam.noise_for(row.kind.place, element + k);
-      const u32 code = roots.code<float>(level[k], random[k]);
+      const u32 code = roots.code<float, i32>(root_bits[k], first_noise + k * kNoiseStride);
       root_codes |= u64(code) << 8 * k;
       mean[k] /= unit_of<float>(code, roots.scale);
-      greatest = at_least(greatest, bit_cast<i32>(mean[k]) & 0x7fffffff);
+      greatest = at_least(greatest, bit_cast<u32>(mean[k]) & 0x7fffffffu);
     }
     const MeanEncoder means(team_reduce(greatest, kTeam, greater));
-    OPDOCK_UNROLL for (int k = 0; k < kEach; ++k) mean_codes |= u64(means.code<i32>(mean[k], random[k])) << 8 * k;
+    OPDOCK_UNROLL for (int k = 0; k < kEach; ++k)
+      mean_codes |= u64(means.code<i32>(mean[k], first_noise + k * kNoiseStride)) << 8 * k;
     if (has_block) {
       mean_words[lane] = mean_codes, root_words[lane] = root_codes;
       if (lane == 0) mean_words[kTeam] = bit_cast<u64>(means.scale), root_words[kTeam] = bit_cast<u64>(roots.scale);

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import (
     DeviceMesh,
@@ -117,6 +117,65 @@ def test_a_distributed_checkpoint_resumes_exactly_and_on_one_process(mesh, kind)
     expected = fit(*first, range(2, 4), dist.get_rank())
     torch.testing.assert_close(resumed(True, dist.get_rank()), expected, rtol=0, atol=0)
     torch.testing.assert_close(resumed(False, None), expected)
+
+
+def start_8_bit(mesh, bits=8):
+    """Over two ranks, no shard ends at a block's end. One large tensor leaves a rank nothing."""
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(7, 4099), torch.nn.Tanh(), torch.nn.Linear(4099, 1))
+    model = model if mesh is None else fully_shard(model, mesh=mesh)
+    return model, make("AdamW", model.parameters(), lr=1e-3, max_grad_norm=0.5, state_bits=bits)
+
+
+def test_8_bit_state_trains_shards_as_fp32_trains_the_whole(mesh):
+    model, optimizer = start_8_bit(mesh)
+    result = fit(model, optimizer, range(4), dist.get_rank())
+    torch.testing.assert_close(result, fit(*start_8_bit(None, 32), range(4)), rtol=0.01, atol=1e-4)
+    for param in (model[0].weight, model[0].bias, model[2].weight):
+        codes = optimizer.state[param]["exp_avg"]
+        assert (codes.dtype, len(codes)) == (torch.uint8, -(-param.to_local().numel() // 256))
+
+
+@pytest.mark.parametrize("flatten", [False, True])
+def test_a_checkpoint_of_8_bit_shards_resumes_exactly_and_on_one_process(mesh, flatten):
+    options = StateDictOptions(flatten_optimizer_state_dict=flatten)
+
+    def state_of(pair):
+        return dict(zip(("model", "optim"), get_state_dict(*pair, options=options), strict=True))
+
+    def resumed(pair):
+        state = state_of(pair)
+        dcp.load(state, checkpoint_id=folder)
+        model, optim = state["model"], state["optim"]
+        set_state_dict(*pair, model_state_dict=model, optim_state_dict=optim, options=options)
+        return pair
+
+    folder, first = os.path.join(os.environ["SHARED_FOLDER"], f"8-{flatten}"), start_8_bit(mesh)
+    fit(*first, range(2), dist.get_rank())
+    dcp.save(state_of(first), checkpoint_id=folder)
+    expected = fit(*first, range(2, 4), dist.get_rank())
+    result = fit(*resumed(start_8_bit(mesh)), range(2, 4), dist.get_rank())
+    torch.testing.assert_close(result, expected, rtol=0, atol=0)
+
+    model, optimizer = resumed(start_8_bit(None, bits=None))
+    optimizer.param_groups[0]["state_bits"] = 8
+    torch.testing.assert_close(fit(model, optimizer, range(2, 4)), expected, rtol=0.01, atol=1e-4)
+    assert optimizer.state[model[0].weight]["exp_avg"].dtype == torch.uint8
+
+
+def test_whole_8_bit_state_is_sharded_by_way_of_fp32(mesh):
+    alone, in_fp32, shared = start_8_bit(None), start_8_bit(None, bits=None), start_8_bit(mesh)
+    fit(*alone, range(2))
+    with pytest.raises(ValueError, match="are for a whole tensor, and cannot be sharded"):
+        shared[1].load_state_dict(alone[1].state_dict())
+    for ours, theirs in zip(in_fp32, alone, strict=True):
+        ours.load_state_dict(theirs.state_dict())
+    model, optim = get_state_dict(*in_fp32)
+    options = StateDictOptions(full_state_dict=True)
+    set_state_dict(*shared, model_state_dict=model, optim_state_dict=optim, options=options)
+    result = fit(*shared, range(2, 4), dist.get_rank())
+    torch.testing.assert_close(result, fit(*alone, range(2, 4)), rtol=0.01, atol=1e-4)
+    assert shared[1].state[shared[0][0].weight]["exp_avg"].dtype == torch.uint8
 
 
 @pytest.mark.parametrize("kind", ["AdamW", "Lamb"])

@@ -27,6 +27,7 @@ _ROOT_STEPS, _MEAN_STEPS, _MEAN_ZERO = 254, 127, 128
 _LEAST_ROOT = 0x20000000  # the bits of 2^-63
 _WIDEST_STEP = 792624
 _HALF = 1 << 15
+_NOISE_STRIDE = 0xC13F91E1
 _BLOCKS_AT_ONCE = 4096  # so that temporaries stay small
 
 
@@ -108,15 +109,14 @@ def _noise(like: Tensor, first: int, place: int, step: int) -> tuple[Tensor, Ten
     """16 bits for each root, and 16 for each mean."""
     elements = torch.arange(first, first + like.numel(), device=like.device).view(like.shape)
     turn = (step * 0x9E3779B9 & 0xFFFF0000) | (step * 0x6A09E667 >> 16 & 0xFFFF)
-    bits = _rounding.keyed_noise(_rounding.noise_key(place, 0), elements) + turn
+    bits = _rounding.noise_key(place, 0) + turn + elements * _NOISE_STRIDE
     return (bits >> 16 & 0xFFFF).int(), (bits & 0xFFFF).int()
 
 
-def _positions(values: Tensor, greatest: Tensor, steps: int) -> Tensor:
-    """In codes, with 16 bits of fraction. The greatest value always reaches the last code."""
-    last = steps << 16
-    scaled = values * (torch.full_like(greatest, last + 1) / greatest)
-    return scaled.nan_to_num(0.0).clamp(-last, last).int()
+def _rounded(values: Tensor, greatest: Tensor, steps: int, random: Tensor) -> Tensor:
+    """The noise keeps clear of the ends of its range, so the greatest value always gets `steps`."""
+    positions = values * (torch.full_like(greatest, steps << 16) / greatest)
+    return (positions.nan_to_num(0.0).int() + (random & 0xFFFC | 2)) >> 16
 
 
 def _encode_roots(root: Tensor, random: Tensor, out: Tensor) -> Tensor:
@@ -129,7 +129,7 @@ def _encode_roots(root: Tensor, random: Tensor, out: Tensor) -> Tensor:
     least = low + _LEAST_ROOT
     step = (high - low + (random[:, :1] * _ROOT_STEPS >> 16)) // _ROOT_STEPS
     above, span = (level - low).clamp(min=0).float(), (high - low).clamp(min=1).float()
-    codes = (((_positions(above, span, _ROOT_STEPS) + random) >> 16) + 1).masked_fill(is_zero, 0)
+    codes = (_rounded(above, span, _ROOT_STEPS, random) + 1).masked_fill(is_zero, 0)
     out[:, :BLOCK], out[:, BLOCK:] = codes, torch.cat([least, step], 1).view(torch.uint8)
     return _unit(codes, least, step)
 
@@ -138,6 +138,6 @@ def _encode_ratios(ratio: Tensor, random: Tensor, out: Tensor) -> None:
     most = ratio.abs().amax(1, keepdim=True)
     counts = (most >= 2.0**-40) & (most < 2.0**126)
     step = (((most * (1 / _MEAN_STEPS)).view(torch.int32) + 0x80) & ~0xFF) * counts
-    positions = _positions(ratio, most.masked_fill(~counts, torch.inf), _MEAN_STEPS)
-    out[:, :BLOCK] = ((positions + random) >> 16) + _MEAN_ZERO
+    most = most.masked_fill(~counts, torch.inf)
+    out[:, :BLOCK] = _rounded(ratio, most, _MEAN_STEPS, random) + _MEAN_ZERO
     out[:, BLOCK:] = torch.cat([step, torch.zeros_like(step)], 1).view(torch.uint8)
