@@ -17,7 +17,7 @@ PLATFORM ?= all
 OPS ?=
 
 .PHONY: run test test-sim test-cpu-torch test-windows test-arm test-gpu soak hiprtc hip-clang \
-	llama lint bench dist
+	peers lint bench dist
 
 # Install, then show what this machine has and what opdock gains on it.
 run: .venv/.opdock
@@ -113,8 +113,11 @@ hip-clang: .tools/hip-clang/.ready
 		hip-runtime-amd=6.1.0 rocm-device-libs=6.4.3 clangxx=19 clang-tools=19 lld=19
 	touch $@
 
-# The rival in benchmarks/generate.py.
-llama: .tools/llama/.ready
+# Rivals for the benchmarks. They stay out of .venv, where peft would import bitsandbytes.
+peers: .tools/llama/.ready .tools/peers/.ready
+.tools/peers/.ready: | .venv/.dev
+	.venv/bin/pip install --no-deps --upgrade --target $(@D) bitsandbytes gguf
+	touch $@
 .tools/llama/.ready:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/llama --channel conda-forge \
 		"llama.cpp=9222=cpu*"
@@ -126,7 +129,7 @@ lint: .venv/.dev
 	.venv/bin/lint-imports --no-logo
 	.venv/bin/mypy
 
-bench: .venv-cpu/.opdock .venv/.dev hiprtc llama
+bench: .venv-cpu/.opdock .venv/.dev hiprtc peers
 	.venv-cpu/bin/python $(BYTECODE)
 	CUDA_HOME=$$(echo $(CURDIR)/.venv/lib/*/site-packages/nvidia/cu[0-9]*) ROCM_PATH=$(CURDIR)/.tools/hip \
 		.venv-cpu/bin/python benchmarks/adam.py
@@ -136,7 +139,8 @@ bench: .venv-cpu/.opdock .venv/.dev hiprtc llama
 	.venv/bin/python benchmarks/flops.py
 	.venv/bin/python benchmarks/models.py
 	.venv/bin/python benchmarks/weights.py
-	.venv/bin/python benchmarks/generate.py
+	PYTHONPATH=.tools/peers .venv/bin/python benchmarks/generate.py
+	PYTHONPATH=.tools/peers .venv/bin/python benchmarks/state_bits.py
 	.venv/bin/python benchmarks/prebuilt.py
 	.venv/bin/python benchmarks/sim.py
 

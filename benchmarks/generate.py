@@ -1,9 +1,9 @@
 """Times `generate` of SmolLM2-135M with packed weights, beside the bf16 model and llama.cpp.
 
-Run `python benchmarks/generate.py --llama FOLDER`, with the folder of llama.cpp's programs. It needs
-transformers and gguf, and downloads the model. Each ratio is the median over rounds in which the
-rivals take turns. Our time is the whole of `generate`; llama.cpp's is `llama-bench`'s, which has no
-prompt and chooses no token.
+Run `make peers`, then `PYTHONPATH=.tools/peers python benchmarks/generate.py`. It
+downloads the model. Each ratio is the median over rounds in which the rivals take turns. Our time
+is the whole of `generate`; llama.cpp's is `llama-bench`'s, which has no prompt and chooses no
+token.
 """
 
 import argparse
@@ -31,7 +31,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "The history of the printing press begins with"
 TEXT = "\n".join(topics[name] for name in ("objects", "naming", "exceptions", "class", "function"))
 KINDS = {8: "Q8_0", 4: "Q4_0"}
-WORK = ("speed", "llama", "logits", "perplexity", "prompt", "memory")
+WORK = ("speed", "llama", "logits", "perplexity", "prompt")
 CONTEXT, CHUNKS = 512, 4
 NEVER_CHOSEN = "<empty_output>"  # as the end of text, so that every rival makes as many tokens
 
@@ -61,7 +61,7 @@ class Llama:
         self._programs, self._file = programs, file
 
     def _run(self, program: str, *words: object) -> subprocess.CompletedProcess[str]:
-        command = [self._programs / program, "-m", self._file, *map(str, words)]
+        command = [str(each) for each in (self._programs / program, "-m", self._file, *words)]
         return subprocess.run(command, check=True, capture_output=True, text=True)
 
     def seconds_a_token(self, count: int) -> float:
@@ -107,11 +107,6 @@ def logit_errors(exact: Any, ours: Any, narrow: Any, tokens: Tensor) -> None:
     )
 
 
-def weight_bytes(model: Any) -> int:
-    storages = (each.untyped_storage() for each in (*model.parameters(), *model.buffers()))
-    return sum({each.data_ptr(): each.nbytes() for each in storages}.values())
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--llama", type=Path, default=Path(".tools/llama/bin"))
@@ -121,7 +116,7 @@ def main() -> None:
     arguments = parser.parse_args()
     work, count, rounds = arguments.work, arguments.tokens, arguments.rounds
     if {"llama", "perplexity"} & {*work} and not (arguments.llama / "llama-bench").exists():
-        parser.error(f"there is no llama-bench in {arguments.llama}; run `make llama`")
+        parser.error(f"there is no llama-bench in {arguments.llama}; run `make peers`")
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -155,19 +150,13 @@ def main() -> None:
                     kind: partial(llama.seconds_a_token, count),
                 }
                 compare(f"a token, of {count}, beside llama.cpp", dict(rivals), rounds, 1)
-    for bits, model in ours.items():
-        if "prompt" in work:
+    if "prompt" in work:
+        for bits, model in ours.items():
             prompts = {
                 name: partial(on_host, partial(each.generate, tokens[:1], max_new_tokens=1))
                 for name, each in ((f"{bits} bits", model), ("fp32", exact))
             }
             compare(f"a prompt of {CONTEXT} tokens", dict(prompts), rounds, 1)
-        if "memory" in work:
-            share, goal = weight_bytes(model) / weight_bytes(exact), {8: 0.30, 4: 0.18}[bits]
-            verdict = f"target {goal:.0%}: {'met' if share <= goal else 'MISSED'}"
-            print(
-                f"weights at {bits} bits: {weight_bytes(model) / 1e6:.0f} MB, {share:.1%} of fp32's ({verdict})"
-            )
 
 
 if __name__ == "__main__":

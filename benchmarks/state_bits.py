@@ -1,6 +1,7 @@
 """AdamW with 8-bit state, beside our fp32 step and bitsandbytes: speed, size, accuracy, training.
 
-Name parts to run only those: speed accuracy tuning. The first two need bitsandbytes.
+Name parts to run only those: speed accuracy tuning. The first two need bitsandbytes, which
+`make peers` puts in .tools/peers.
 """
 
 import os

@@ -10,7 +10,7 @@
 
 #include "packed_matrix.h"
 
-namespace opdock::decode {
+namespace opdock::decoder {
 
 // One matrix of `Decoder.table()`. With 0 bits it is dense, in the step's dtype.
 struct Projection {
@@ -87,4 +87,4 @@ constexpr int kLargestHead = 256;
 // Softmax starts from this, so that a query that sees no key gets weights of 0, and no NaN.
 constexpr float kLeastScore = -3e38f;
 
-}  // namespace opdock::decode
+}  // namespace opdock::decoder

@@ -8,7 +8,7 @@
 OPDOCK_REVISION(1)
 
 using namespace opdock;
-using namespace opdock::decode;
+using namespace opdock::decoder;
 
 namespace {
 

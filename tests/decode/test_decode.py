@@ -10,7 +10,7 @@ import torch
 import opdock
 from opdock import ops
 from opdock.ops._builtin._decode_examples import Sizes, arguments
-from opdock.ops._decoder import MATRICES, NORMS
+from opdock.ops._builtin._decoder import MATRICES, NORMS
 from opdock.ops._examples import values
 
 

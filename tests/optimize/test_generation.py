@@ -161,7 +161,7 @@ class TestOnTheCpu:
         [
             (lambda m: m.layers[1].mlp.up_proj.weight.data.mul_(2), True),
             (lambda m: setattr(m.norm.weight, "data", m.norm.weight.flip(0)), True),
-            (lambda m: setattr(m.layers[0].mlp.up_proj, "bias", torch.nn.Parameter(torch.ones(64))), True),
+            (lambda m: setattr(m.layers[0].mlp.up_proj, "bias", m.norm.weight), True),
             (lambda m: setattr(m.layers[0], "mlp", m.layers[1].mlp), True),
             (lambda m: opdock.quantize_weights(m.layers[1]), True),
             (lambda m: setattr(m.config, "pad_token_id", 3), True),
@@ -220,7 +220,7 @@ class TestOnTheCpu:
         assert len(steps) == NEW
 
     def test_a_pickled_model_is_served_and_keeps_no_weights_after_generating(self, steps):
-        ours, theirs = pickle.loads(pickle.dumps(models()))
+        ours = pickle.loads(pickle.dumps(models()[0]))
         generate(ours, prompt())
         assert len(steps) == NEW
         weight = weakref.ref(ours.model.layers[0].mlp.up_proj.weight)

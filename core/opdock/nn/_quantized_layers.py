@@ -91,7 +91,7 @@ class QuantizedLayer(Module):
         parts: dict[str, Any] = {name: _moved(part, fn) for name, part in old._parts().items()}
         self._buffers.update(dict.fromkeys(BUFFERS.values()))
         try:
-            return super()._apply(fn, recurse)
+            return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         finally:
             self._hold(dataclasses.replace(old, **parts), dtype)
 
@@ -145,7 +145,7 @@ class QuantizedLayer(Module):
         return Module.__repr__(self)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _empty_layer, (self._original,), self.__getstate__()
+        return _empty_layer, (self._original,), self.__getstate__()  # type: ignore[no-untyped-call]
 
 
 class QuantizedLinear(QuantizedLayer):
@@ -155,7 +155,7 @@ class QuantizedLinear(QuantizedLayer):
         return ops.quantized_linear(input, self.quantized, getattr(self, "bias", None))
 
 
-class QuantizedEmbedding(QuantizedLayer, Embedding):
+class QuantizedEmbedding(QuantizedLayer, Embedding):  # type: ignore[override]
     """What `quantize_weights` makes of an embedding. A subclass keeps its own `forward`."""
 
     def forward(self, input: Tensor) -> Tensor:
@@ -189,7 +189,7 @@ def _mixed(original: type[Module]) -> Any:
     return type(f"Quantized{original.__name__}", bases, members)
 
 
-def _empty_layer(original: type[Module]) -> Any:
+def _empty_layer(original: type) -> Any:
     """Pickled models name this function, so it must stay."""
     return object.__new__(_mixed(original))
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdock.ops._decoder import Decoder
+from opdock.ops._builtin._decoder import Decoder
 
 _LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
 _LEAST_ROOM = 128

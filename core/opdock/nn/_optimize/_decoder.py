@@ -1,4 +1,4 @@
-"""Reads a Hugging Face model of Llama's kind as an `ops.Decoder`, and makes a narrow stand-in for it.
+"""Reads a Hugging Face model of Llama's kind as an `ops.Decoder`, and makes a narrow stand-in.
 
 Names only say which child might be which part. The stand-in shows whether they are used that way.
 """
@@ -13,10 +13,17 @@ from torch import Tensor
 from torch.nn import Module, functional
 
 from opdock.nn._optimize._checking import Probe, computes, draw, inputs, stand_in
-from opdock.nn._optimize._layers import Norm, has_own_weights, find_norm
+from opdock.nn._optimize._layers import Norm, find_norm, has_own_weights
 from opdock.nn._optimize._swap import Settings, is_ordinary
 from opdock.nn._quantized_layers import QuantizedLinear
-from opdock.ops._decoder import ACTIVATIONS, MATRICES, NORMS, Activation, Decoder, DecoderLayer
+from opdock.ops._builtin._decoder import (
+    ACTIVATIONS,
+    MATRICES,
+    NORMS,
+    Activation,
+    Decoder,
+    DecoderLayer,
+)
 
 CHILDREN = {"embed_tokens", "layers", "norm", "rotary_emb"}
 _PATHS = {
@@ -86,14 +93,13 @@ def form_of(model: Any) -> Form:
         raise NotADecoder("it has no layers")
     norms = [model.norm, *(parts[role] for parts in layers for role in NORMS if role in parts)]
     norm, settings = find_norm(model.norm, ["norms"])[0], Settings(model.norm)
-    is_rms = isinstance(norm, Norm) and norm.op == "rms_norm" and norm.eps is not None
-    if not (is_rms and all(map(settings.hold_for, norms))):
+    are_alike = all(map(settings.hold_for, norms))
+    if not (are_alike and isinstance(norm, Norm) and norm.op == "rms_norm") or norm.eps is None:
         raise NotADecoder("its norms are not all the same RMS norm")
     attention = model.layers[0].self_attn
     size, scale = (getattr(attention, name, None) for name in ("head_dim", "scaling"))
     if not (isinstance(size, int) and isinstance(scale, float | int)):
         raise NotADecoder("its attention has no head_dim and scaling")
-    assert isinstance(norm, Norm) and norm.eps is not None
     return Form(size, norm.eps, scale, _activation_of(layers[0]["activation"]), norm.offset)
 
 

@@ -132,7 +132,7 @@ class _Run:
         self._store = CacheStore(self.decoder, _decoder.window_of(module))
 
     def step(self, cache: Any, step: _Step) -> Tensor | None:
-        """The last hidden state. None, with the cache's contents unchanged, if it cannot be made."""
+        """The last hidden state. None, with the cache unchanged, if it cannot be made."""
         store, decoder, children = self._store, self.decoder, self.module._modules
         ids, x, mask, positions, batch, tokens = step
         if not store.prepare(cache, batch, tokens):
@@ -207,9 +207,8 @@ def find_generation(module: Module, parts: Collection[str]) -> Finding:
 
 
 def _checked(model: Any) -> _Verdict:
-    if not (
-        isinstance(model.layers, torch.nn.ModuleList) and all(map(can_be_checked, model.modules()))
-    ):
+    is_list = isinstance(model.layers, torch.nn.ModuleList)
+    if not (is_list and all(map(can_be_checked, model.modules()))):
         raise NotADecoder("its layers are not a plain list of modules")
     modules = list(_decoder.computing_modules(model))
     # No small input would show code that, say, drops keys from a long text's cache.

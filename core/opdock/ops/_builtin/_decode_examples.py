@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from opdock.ops._builtin._decode_reference import reference
+from opdock.ops._builtin._decoder import MATRICES, Decoder, DecoderLayer
 from opdock.ops._builtin.quantize import quantize
-from opdock.ops._decoder import MATRICES, Decoder, DecoderLayer
 from opdock.ops._definition import Kernel
 from opdock.ops._examples import DTYPES, Case, Draw, Rivals, name_of, require_close, values
 

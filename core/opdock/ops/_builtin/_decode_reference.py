@@ -1,5 +1,6 @@
 """The `decode` op in plain torch."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -7,11 +8,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from opdock.ops._builtin._blocks import widened
+from opdock.ops._builtin._decoder import Decoder, DecoderLayer
 from opdock.ops._builtin.dequantize import dequantize
-from opdock.ops._decoder import Decoder, DecoderLayer
 from opdock.ops._quantized import Quantized
 
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
@@ -39,7 +40,7 @@ def reference(
         return h * scale * (widened(weight) + decoder.norm_offset)
 
     def heads(h: Tensor) -> Tensor:
-        return h.unflatten(-1, (h.size(-1) // size, size)).transpose(1, 2)
+        return torch.unflatten(h, -1, (h.size(-1) // size, size)).transpose(1, 2)
 
     def rotated(h: Tensor) -> Tensor:
         first, second = h.chunk(2, -1)

@@ -12,7 +12,7 @@ from opdock.ops import _tensors
 from opdock.ops._builtin import _checks
 from opdock.ops._builtin import _decode_examples as _examples
 from opdock.ops._builtin._decode_reference import reference
-from opdock.ops._decoder import ACTIVATIONS, Decoder, DecoderLayer
+from opdock.ops._builtin._decoder import ACTIVATIONS, Decoder, DecoderLayer
 from opdock.ops._definition import Definition
 from opdock.ops._dispatch import is_traced, register
 from opdock.ops._examples import on_drawn_inputs
@@ -170,7 +170,7 @@ def _macs(out: Tensor, x: Tensor, cache: Tensor, start: int, *rest: Any) -> int:
     formats = rest[4]
     weights = sum(map(int.__mul__, formats[::4], formats[1::4]))
     attention = 2 * cache.size(0) * formats[0] * (start + x.size(1))
-    return x.size(0) * x.size(1) * (weights + attention)
+    return int(x.size(0) * x.size(1) * (weights + attention))
 
 
 def _flops(out: Tensor, x: Tensor, cache: Tensor, start: int, *rest: Any) -> int:

@@ -166,7 +166,7 @@ class Decoder:
         # While these live, no other tensor can come to lie at one of the addresses.
         self._storages = list(map(Tensor.untyped_storage, self._tensors))
         pointers = [0 if each is None else each.data_ptr() for each in self._slots()]
-        formats, words = iter(self._formats()), []
+        formats, words = iter(self._formats()), list[int]()
         for layer in range(0, len(pointers) - 1, _SLOTS):
             for start in range(layer, layer + 4 * len(MATRICES), 4):
                 words += *pointers[start : start + 4], *(next(formats) for _ in range(4))
@@ -201,7 +201,7 @@ class Decoder:
     def _from_lists(weights: Sequence[Any], formats: Sequence[int], *options: Any) -> "Decoder":
         slots, numbers, layers = iter(weights), iter(formats), []
         for _ in range(len(weights) // _SLOTS):
-            parts, biases = {}, {}
+            parts, biases = {}, dict[str, Tensor]()
             for name in MATRICES:
                 data, scales, offsets, bias = (next(slots) for _ in range(4))
                 outputs, inputs, bits, group_size = (next(numbers) for _ in range(4))
