@@ -1,9 +1,10 @@
 """Times `generate` of SmolLM2-135M with packed weights, beside the bf16 model and llama.cpp.
 
-Run `make peers`, then `PYTHONPATH=.tools/peers python benchmarks/generate.py`. It
-downloads the model. Each ratio is the median over rounds in which the rivals take turns. Our time
-is the whole of `generate`; llama.cpp's is `llama-bench`'s, which has no prompt and chooses no
-token.
+Run `make peers`, then `PYTHONPATH=.tools/peers python benchmarks/generate.py`. It downloads the
+model. Each ratio is the median over rounds in which the rivals take turns. Our time is the whole of
+`generate`; llama.cpp's is `llama-bench`'s, which has no prompt and chooses no token.
+
+conda-forge's llama.cpp uses no AVX. `--llama` names the programs of a build for this processor.
 """
 
 import argparse
@@ -107,6 +108,10 @@ def logit_errors(exact: Any, ours: Any, narrow: Any, tokens: Tensor) -> None:
     )
 
 
+def packed(model: Any, bits: int, **options: int) -> Any:
+    return opdock.optimize(opdock.quantize_weights(copy.deepcopy(model), bits, **options))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--llama", type=Path, default=Path(".tools/llama/bin"))
@@ -124,7 +129,7 @@ def main() -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     load = partial(transformers.AutoModelForCausalLM.from_pretrained, MODEL)
     exact, narrow = load(dtype=torch.float32), load(dtype=torch.bfloat16)
-    ours = {b: opdock.optimize(opdock.quantize_weights(copy.deepcopy(exact), b)) for b in KINDS}
+    ours = {bits: packed(exact, bits) for bits in KINDS}
     tokens = torch.tensor(tokenizer(TEXT).input_ids[: CHUNKS * CONTEXT]).view(CHUNKS, CONTEXT)
     timed = partial(partial, seconds_a_token, tokenizer=tokenizer, count=count)
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
@@ -141,14 +146,13 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             write_gguf(exact, tokenizer, kind, file := Path(folder, "model.gguf"))
             llama = Llama(arguments.llama, file)
+            # llama.cpp's groups are of 32.
+            models = {f"{bits} bits": ours[bits], "in 32s": packed(exact, bits, group_size=32)}
             if "perplexity" in work:
-                found, theirs = perplexity(ours[bits], tokens), llama.perplexity(tokens)
-                print(f"perplexity: {bits} bits {found:.2f}, llama.cpp's {kind} {theirs:.2f}")
-            if "llama" in work:
-                rivals = {
-                    f"{bits} bits": timed(ours[bits]),
-                    kind: partial(llama.seconds_a_token, count),
-                }
+                found = (f"{name} {perplexity(each, tokens):.2f}" for name, each in models.items())
+                print(f"perplexity: {', '.join(found)}, {kind} {llama.perplexity(tokens):.2f}")
+            for name, model in models.items() if "llama" in work else ():
+                rivals = {name: timed(model), kind: partial(llama.seconds_a_token, count)}
                 compare(f"a token, of {count}, beside llama.cpp", dict(rivals), rounds, 1)
     if "prompt" in work:
         for bits, model in ours.items():

@@ -12,11 +12,8 @@ namespace packed {
 
 typedef i32 Integers __attribute__((vector_size(4 * kLanes)));
 constexpr int kBlockVectors = kBlockCodes / kLanes;
-#ifndef AHEAD
-#define AHEAD 2048
-#endif
 // In bytes. The processor's own prefetcher stops at the end of each page.
-constexpr int kAhead = AHEAD;
+constexpr int kAhead = 2048;
 
 OPDOCK_INLINE Floats get(const float* from) { return load(reinterpret_cast<const char*>(from), 0, DType::f32); }
 OPDOCK_INLINE void put(float* to, Floats x) { store(reinterpret_cast<char*>(to), 0, DType::f32, x); }
@@ -97,60 +94,91 @@ struct Decoder {
 template <int kInputs>
 constexpr int kChains = kInputs == 1 ? 4 : kLanes == 16 || kInputs == 2 ? 2 : 1;
 
-// Adds the products of kCount codes of one group.
+// Adds the products of kCount codes of one group, to the chains from `chain` on.
 template <int kCount, int kBits, bool kSymmetric, int kInputs>
-OPDOCK_INLINE void add_products(Floats (&sums)[kInputs][kChains<kInputs>], Decoder<kBits, kSymmetric> decoder,
-                                const u8* codes, const float* x, i64 columns) {
-  __builtin_prefetch(codes + kAhead);
+OPDOCK_INLINE void add_products(Floats (&sums)[kInputs][kChains<kInputs>], int chain,
+                                Decoder<kBits, kSymmetric> decoder, const u8* codes, const float* x, i64 columns) {
   constexpr int kVectorCount = kCount / kLanes;
   const auto block = [codes](int k) { return codes + k / kBlockVectors * (kBlockCodes * kBits / 8); };
   if constexpr (kInputs == 1 && kSymmetric && !Decoder<kBits, kSymmetric>::kHasTable) {  // scale the sum, not each code
     Floats sum = decoder.codes(codes, 0) * get(x);
     OPDOCK_UNROLL for (int k = 1; k < kVectorCount; ++k)
       sum = multiply_add(decoder.codes(block(k), k % kBlockVectors), get(x + k * kLanes), sum);
-    sums[0][0] = multiply_add(sum, decoder.scale, sums[0][0]);
+    Floats& total = sums[0][chain % kChains<1>];
+    total = multiply_add(sum, decoder.scale, total);
   } else {
     OPDOCK_UNROLL for (int k = 0; k < kVectorCount; ++k) {
       const Floats weights = decoder.weights(block(k), k % kBlockVectors);
       OPDOCK_UNROLL for (int m = 0; m < kInputs; ++m) {
-        Floats& sum = sums[m][k % kChains<kInputs>];
+        Floats& sum = sums[m][(chain + k) % kChains<kInputs>];
         sum = multiply_add(weights, get(x + m * columns + k * kLanes), sum);
       }
     }
   }
 }
 
-// Leaves in totals[m][r] a vector whose lanes add up to the product of row `first + r` and input m.
-// kIsUsual promises groups of 64 that end where rows do, and so needs no loop inside a group.
-template <int kBits, bool kSymmetric, int kInputs, bool kIsUsual>
+// A row multiplier leaves in totals[m][r] a vector whose lanes add up to the product of row
+// `first + r` and input m.
+using RowMultiplier = void (*)(const PackedMatrix& w, i64 first, int count, const float* inputs, Floats (*totals)[kLanes]);
+
+template <int kCount>
+OPDOCK_INLINE Floats total_of(const Floats (&sums)[kCount]) {
+  Floats total = sums[0];
+  OPDOCK_UNROLL for (int k = 1; k < kCount; ++k) total += sums[k];
+  return total;
+}
+
+template <int kBits, bool kSymmetric, int kInputs>
 void multiply_rows(const PackedMatrix& w, i64 first, int count, const float* inputs, Floats (*totals)[kLanes]) {
-  const i64 columns = w.columns, group_size = kIsUsual ? 64 : w.group_size, start = first * columns;
+  const i64 columns = w.columns, group_size = w.group_size, start = first * columns;
   const u8* codes = w.codes + start / (8 / kBits);
-  const char *const scales = w.scales, *const offsets = w.offsets;
-  i64 group = start / group_size, left = group_size - start % group_size;
+  const char* scale = w.scales + start / group_size * 4;
+  const char* offset = kSymmetric ? nullptr : w.offsets + start / group_size * 4;
+  i64 left = group_size - start % group_size;
   for (int row = 0; row < count; ++row) {
     Floats sums[kInputs][kChains<kInputs>] = {};
-    const float *x = inputs, *const end = inputs + columns;
-    __builtin_prefetch(scales + 4 * group + kAhead / 4);
-    if (!kSymmetric) __builtin_prefetch(offsets + 4 * group + kAhead / 4);
+    const float *x = inputs, *const end = x + columns;
+    const auto add_block = [&](int chain) __attribute__((always_inline)) {
+      const Decoder<kBits, kSymmetric> decoder{repeated(scale), kSymmetric ? Floats{} : repeated(offset)};
+      add_products<kBlockCodes>(sums, chain, decoder, codes, x, columns);
+      x += kBlockCodes, codes += kBlockCodes * kBits / 8;
+      if (!(left -= kBlockCodes)) left = group_size, scale += 4, offset += kSymmetric ? 0 : 4;
+    };
+    __builtin_prefetch(scale + kAhead / 4);
+    if (!kSymmetric) __builtin_prefetch(offset + kAhead / 4);
     do {
-      const Decoder<kBits, kSymmetric> decoder{repeated(scales + 4 * group),
-                                               kSymmetric ? Floats{} : repeated(offsets + 4 * group)};
-      if constexpr (kIsUsual) {
-        add_products<64>(sums, decoder, codes, x, columns);
-        x += 64, codes += 8 * kBits, ++group;
-      } else {
-        i64 run = left < end - x ? left : end - x;
-        if (!(left -= run)) left = group_size, ++group;
-        if constexpr (kInputs == 1)
-          for (; run >= 64; run -= 64, x += 64, codes += 8 * kBits) add_products<64>(sums, decoder, codes, x, columns);
-        for (; run; run -= 32, x += 32, codes += 4 * kBits) add_products<32>(sums, decoder, codes, x, columns);
-      }
-    } while (x < end);
-    OPDOCK_UNROLL for (int m = 0; m < kInputs; ++m) {
-      OPDOCK_UNROLL for (int k = 1; k < kChains<kInputs>; ++k) sums[m][0] += sums[m][k];
-      totals[m][row] = sums[m][0];
+      __builtin_prefetch(codes + kAhead);
+      add_block(0);
+      if (kInputs == 1 && x != end) add_block(2);
+    } while (x != end);
+    OPDOCK_UNROLL for (int m = 0; m < kInputs; ++m) totals[m][row] = total_of(sums[m]);
+  }
+}
+
+// The usual case in generation: one input, and small symmetric groups that end where rows do. A
+// group is so few instructions that counting blocks, or even looping over groups, would show.
+template <int kBits, int kGroup>
+void multiply_usual_rows(const PackedMatrix& w, i64 first, int count, const float* input, Floats (*totals)[kLanes]) {
+  constexpr int kBytes = kGroup * kBits / 8, kStep = kLanes == 16 ? 192 : 64;
+  const i64 columns = w.columns;
+  const u8* codes = w.codes + first * columns / (8 / kBits);
+  const char* scale = w.scales + first * columns / kGroup * 4;
+  const float *const rest = input + columns / kStep * kStep, *const end = input + columns;
+  for (int row = 0; row < count; ++row) {
+    Floats sums[1][kChains<1>] = {};
+    const float* x = input;
+    const auto add_group = [&](int k) __attribute__((always_inline)) {
+      if (k * kBytes % 64 == 0) __builtin_prefetch(codes + k * kBytes + kAhead);
+      const Decoder<kBits, true> decoder{repeated(scale + 4 * k), {}};
+      add_products<kGroup>(sums, k * kGroup / 16, decoder, codes + k * kBytes, x + k * kGroup, columns);
+    };
+    for (; x != rest; x += kStep, codes += kStep / kGroup * kBytes, scale += kStep / kGroup * 4) {
+      __builtin_prefetch(scale + kAhead / 4);
+      OPDOCK_UNROLL for (int k = 0; k < kStep / kGroup; ++k) add_group(k);
     }
+    if constexpr (kStep > kGroup)
+      for (; x != end; x += kGroup, codes += kBytes, scale += 4) add_group(0);
+    totals[0][row] = total_of(sums[0]);
   }
 }
 
@@ -165,18 +193,29 @@ OPDOCK_INLINE Floats sum_of_each(const Floats* x) {
   }
 }
 
+// Interleaves the elements of the first half of the vectors with those of the second.
+template <int kCount>
+OPDOCK_INLINE void shuffle_perfectly(Floats (&x)[kCount]) {
+  Floats zipped[kCount];
+  OPDOCK_UNROLL for (int k = 0; k < kCount / 2; ++k)
+    zipped[2 * k] = zip_low(x[k], x[k + kCount / 2]), zipped[2 * k + 1] = zip_high(x[k], x[k + kCount / 2]);
+  OPDOCK_UNROLL for (int k = 0; k < kCount; ++k) x[k] = zipped[k];
+}
+
 constexpr int kMostInputs = 4;
-using RowMultiplier = void (*)(const PackedMatrix&, i64, int, const float*, Floats (*)[kLanes]);
 
 // For 1, 2 and 4 inputs.
 struct RowMultipliers {
   RowMultiplier by_inputs[3];
 };
 
-template <int kBits, bool kSymmetric>
-OPDOCK_INLINE RowMultipliers multipliers(bool is_usual) {
-  return {{is_usual ? multiply_rows<kBits, kSymmetric, 1, true> : multiply_rows<kBits, kSymmetric, 1, false>,
-           multiply_rows<kBits, kSymmetric, 2, false>, multiply_rows<kBits, kSymmetric, 4, false>}};
+template <int kBits>
+OPDOCK_INLINE RowMultipliers multipliers(const PackedMatrix& w) {
+  if (w.offsets) return {{multiply_rows<kBits, false, 1>, multiply_rows<kBits, false, 2>, multiply_rows<kBits, false, 4>}};
+  RowMultiplier for_one = multiply_rows<kBits, true, 1>;
+  if (w.group_size == 64 && w.columns % 64 == 0) for_one = multiply_usual_rows<kBits, 64>;
+  if (w.group_size == 32 && kBits == 4) for_one = multiply_usual_rows<4, 32>;
+  return {{for_one, multiply_rows<kBits, true, 2>, multiply_rows<kBits, true, 4>}};
 }
 
 }  // namespace packed
@@ -186,17 +225,10 @@ inline void arrange(const char* x, DType dtype, i64 count, i64 bits, float* to) 
   for (i64 i = 0; i < count; i += kLanes) packed::put(to + i, load(x, i, dtype));
   if (bits == 8) return;
   for (float* block = to; block < to + count; block += kBlockCodes) {
-    // Two perfect shuffles interleave the four runs of eight.
     constexpr int kCount = packed::kBlockVectors;
-    Floats parts[kCount], zipped[kCount];
+    Floats parts[kCount];
     OPDOCK_UNROLL for (int k = 0; k < kCount; ++k) parts[k] = packed::get(block + k * kLanes);
-    OPDOCK_UNROLL for (int round = 0; round < 2; ++round) {
-      OPDOCK_UNROLL for (int k = 0; k < kCount / 2; ++k) {
-        zipped[2 * k] = zip_low(parts[k], parts[k + kCount / 2]);
-        zipped[2 * k + 1] = zip_high(parts[k], parts[k + kCount / 2]);
-      }
-      OPDOCK_UNROLL for (int k = 0; k < kCount; ++k) parts[k] = zipped[k];
-    }
+    packed::shuffle_perfectly(parts), packed::shuffle_perfectly(parts);  // which interleaves the four runs of eight
     OPDOCK_UNROLL for (int k = 0; k < kCount; ++k) packed::put(block + k * kLanes, parts[k]);
   }
 }
@@ -206,9 +238,7 @@ inline void arrange(const char* x, DType dtype, i64 count, i64 bits, float* to) 
 __attribute__((noinline)) inline void multiply_packed(const PackedMatrix& w, i64 begin, i64 end, const float* arranged,
                                                       i64 inputs, float* out, i64 out_stride) {
   using namespace packed;
-  const bool is_usual = w.group_size == 64 && w.columns % 64 == 0;
-  const RowMultipliers multiply = w.bits == 8 ? (w.offsets ? multipliers<8, false>(is_usual) : multipliers<8, true>(is_usual))
-                                              : (w.offsets ? multipliers<4, false>(is_usual) : multipliers<4, true>(is_usual));
+  const RowMultipliers multiply = w.bits == 8 ? multipliers<8>(w) : multipliers<4>(w);
   Floats totals[kMostInputs][kLanes];
   for (i64 first = begin; first < end; first += kLanes) {
     const int count = end - first < kLanes ? int(end - first) : kLanes;
