@@ -50,7 +50,7 @@ def compare(
     if compiled:
         torch.compiler.reset()
         rivals["compiled"] = torch.compile(lambda: eager(), fullgraph=True)
-    timings = race(rivals, rounds=9)
+    timings = race(rivals, rounds=21)
     peers = [f"{timings.ratio(peer, to='opdock'):5.1f}x {peer}" for peer in list(rivals)[1:]]
     is_met = timings.ratio("eager", to="opdock") >= TARGETS[name]
     verdict = f"(target {TARGETS[name]}x eager: {'met' if is_met else 'MISSED'})"

@@ -45,6 +45,13 @@ typedef u8 CodePairs __attribute__((vector_size(kLanes)));
 // Compilers convert well only between neighbouring widths.
 template <int kBits>
 OPDOCK_INLINE void store_codes(u8* to, const Words (&codes)[2]) {
+#if defined(OPDOCK_AVX512)
+  if constexpr (kBits == 8) {  // g++ would also store the vectors below on the stack
+    OPDOCK_UNROLL for (int k = 0; k < 2; ++k)
+      _mm_storeu_si128(reinterpret_cast<__m128i*>(to + kLanes * k), _mm512_cvtepi32_epi8(__m512i(codes[k])));
+    return;
+  }
+#endif
   CodeWords words;
   __builtin_memcpy(&words, codes, sizeof words);
   const CodeBytes bytes = __builtin_convertvector(__builtin_convertvector(words, CodeHalves), CodeBytes);

@@ -40,14 +40,15 @@ OPDOCK_INLINE Floats as_floats(Words ordered, DType dtype) {
 }
 
 // Lane k gets the extremes of group k of these `count` elements. A NaN comes out as one of the two.
-template <class I>
+// With kMagnitudes, both are the greatest magnitude, which takes less than half the work.
+template <class I, bool kMagnitudes>
 OPDOCK_INLINE void find_extremes(const char* data, DType dtype, i64 count, i64 group_size,
                                  Floats& low, Floats& high) {
   typedef I V __attribute__((vector_size(sizeof(Words))));
   constexpr int kWidth = sizeof(V) / sizeof(I);
   const auto read = [data](auto x, i64 index) {
     __builtin_memcpy(&x, data + index * sizeof(I), sizeof x);
-    return decltype(x)(in_order<8 * sizeof(I)>(x));
+    return decltype(x)(kMagnitudes ? x & I(~0u >> (33 - 8 * sizeof(I))) : in_order<8 * sizeof(I)>(x));
   };
   V inverted_lows[kLanes], highs[kLanes];
   for (int lane = 0; lane < kLanes; ++lane) {
@@ -61,10 +62,11 @@ OPDOCK_INLINE void find_extremes(const char* data, DType dtype, i64 count, i64 g
       least = most = V{} + read(I{}, begin);
       for (i64 i = begin + 1; i < end; ++i) include(V{} + read(I{}, i));
     }
-    inverted_lows[lane] = ~least, highs[lane] = most;
+    if (!kMagnitudes) inverted_lows[lane] = ~least;
+    highs[lane] = most;
   }
-  low = as_floats<I, V>(~greatest_of_each(inverted_lows), dtype);
   high = as_floats<I, V>(greatest_of_each(highs), dtype);
+  low = kMagnitudes ? high : as_floats<I, V>(~greatest_of_each(inverted_lows), dtype);
 }
 
 }  // namespace opdock

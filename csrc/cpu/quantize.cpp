@@ -17,17 +17,17 @@ using Encodings = Encoding<Floats, Words>;
 constexpr i64 kBatchElements = 4096, kGrainElements = 32768;
 
 // Stores the scales and offsets of the groups in [begin, end). Lane k of the result is for group k.
-template <class I>
+template <class I, bool kSymmetric>
 __attribute__((noinline)) Encodings measure(const Quantization& q, i64 group, i64 begin, i64 end) {
   Floats low, high, scales, offsets;
-  find_extremes<I>(q.values + begin * sizeof(I), DType(q.dtype), end - begin, q.group_size, low, high);
-  const Encodings all = encoding_of<Floats, Words>(low, high, int(q.bits), !q.offsets, scales, offsets);
+  find_extremes<I, kSymmetric>(q.values + begin * sizeof(I), DType(q.dtype), end - begin, q.group_size, low, high);
+  const Encodings all = encoding_of<Floats, Words>(low, high, int(q.bits), kSymmetric, scales, offsets);
   const auto keep = [&](char* column, Floats x) {
     if (end - begin == kLanes * q.group_size) store(column, group, DType::f32, x);
     else __builtin_memcpy(column + group * 4, &x, ((end - begin - 1) / q.group_size + 1) * 4);
   };
   keep(q.scales, scales);
-  if (q.offsets) keep(q.offsets, offsets);
+  if (!kSymmetric) keep(q.offsets, offsets);
   return all;
 }
 
@@ -97,7 +97,8 @@ auto batch_encoder(const Quantization& q) {
 OPDOCK_EXPORT void opdock_quantize(const Threads* threads, const Quantization* arguments) {
   const Quantization q = *arguments;
   const DType dtype = DType(q.dtype);
-  const auto measure_batch = dtype == DType::f32 ? measure<i32> : measure<short>;
+  const auto measure_batch = dtype == DType::f32 ? (q.offsets ? measure<i32, false> : measure<i32, true>)
+                                                 : (q.offsets ? measure<short, false> : measure<short, true>);
   const auto encode_batch = dtype == DType::f32    ? batch_encoder<DType::f32>(q)
                             : dtype == DType::bf16 ? batch_encoder<DType::bf16>(q)
                                                    : batch_encoder<DType::f16>(q);
