@@ -103,12 +103,14 @@ def training(name: str, work: list[str], rounds: int) -> None:
         compare(f"{name}, 2 x {length}, float32", dict(rivals), rounds, unchanged=goal)
 
 
-def in_bf16(name: str) -> None:
-    """Short, since a processor with no bf16 instructions takes minutes over the unchanged model."""
+def in_bf16(name: str, rounds: int) -> None:
     theirs = load(name, torch.bfloat16)
     models = {"opdock": opdock.optimize(copy.deepcopy(theirs)), "unchanged": theirs}
-    rivals = {title: partial(step, each, name, 32) for title, each in models.items()}
-    compare(f"{name}, 2 x 32, bfloat16", dict(rivals), 1)
+    # With no bf16 instructions, the unchanged model takes minutes over a step.
+    is_emulated = _products.choose(torch.bfloat16, _products.LAYOUTS["forward"]).widens
+    for length in (32,) if is_emulated else (32, 256):
+        rivals = {title: partial(step, each, name, length) for title, each in models.items()}
+        compare(f"{name}, 2 x {length}, bfloat16", dict(rivals), 1 if is_emulated else 2 * rounds)
 
 
 def inference(name: str, rounds: int) -> None:
@@ -179,7 +181,7 @@ def main() -> None:
         if "memory" in work:
             memory(name)
         if "bf16" in work:
-            in_bf16(name)
+            in_bf16(name, rounds)
         if "inference" in work:
             inference(name, rounds)
     if "loss" in work:

@@ -105,8 +105,8 @@ def tuning() -> None:
             optimizer.step()
             losses.append(loss.item())
         print(
-            f"    {name}: last loss {losses[-1]:.4f}, held-out loss {before:.4f} to "
-            f"{held_out_loss(model):.4f}, state {state_bytes(optimizer) / 2**20:.0f} MiB",
+            f"    {name}: last loss {losses[-1]:.5f}, held-out loss {before:.5f} to "
+            f"{held_out_loss(model):.5f}, state {state_bytes(optimizer) / 2**20:.0f} MiB",
             flush=True,
         )
 

@@ -64,7 +64,9 @@ def in_chunks(loss: Loss, grad: Maybe, launch: Launcher | None) -> list[Tensor]:
     wants_hidden, wants_weight, wants_bias = loss.wants
     grad_hidden = hidden.new_empty(rows, width) if wants_hidden else None
     new = weight.new_empty if rows else weight.new_zeros
-    grad_weight = new(weight.shape, dtype=loss.wide) if wants_weight else None
+    # A sum of two chunks rounds no more often in the weight's own dtype.
+    total_dtype = weight.dtype if rows <= 2 * step else loss.wide
+    grad_weight = new(weight.shape, dtype=total_dtype) if wants_weight else None
     grad_bias = weight.new_zeros(classes, dtype=loss.wide) if wants_bias else None
     buffer = hidden.new_empty(step, classes)
     for start in range(0, rows, step):
