@@ -10,7 +10,8 @@ SIM_KERNELS := tests/optim/test_devices.py tests/gpu/test_trials.py tests/ops/te
 ON_SIM := tests/sim tests/accelerator/test_runtime.py tests/optim tests/blocks tests/quantize tests/io \
 	tests/flops tests/ops/test_ops.py tests/ops/test_launch.py tests/ops/test_repeated_calls.py \
 	tests/ops/test_first_use.py tests/gpu/test_trials.py tests/kit tests/attention \
-	tests/optimize/test_families.py tests/optimize/test_logits.py tests/weights/test_with_others.py
+	tests/optimize/test_families.py tests/optimize/test_logits.py tests/optimize/test_generation.py \
+	tests/decode tests/weights/test_with_others.py
 CPU_TORCH := torch==2.13.0
 # For `make dist`: the platform wheels to build, and their ops if not all.
 PLATFORM ?= all

@@ -1,5 +1,5 @@
-// Adam's moments in 8 bits each. opdock.ops._multi_tensor._codes states the format, and does the
-// same in torch. F, I and U are float, i32 and u32 on a GPU, and vectors of those on the CPU.
+// Adam's moments in 8 bits each, as docs/optimizers.md lays them out. opdock.ops._multi_tensor._codes
+// does the same in torch. F, I and U are float, i32 and u32 on a GPU, and vectors of those on the CPU.
 #pragma once
 
 #include "adam.h"

@@ -28,6 +28,17 @@ def test_optimizer_state_resumes(kind):
     torch.testing.assert_close(sample["params"], sample["next"], rtol=1e-6, atol=0)
 
 
+@pytest.mark.parametrize("bits", [8, None])
+def test_8_bit_moments_keep_their_values(bits):
+    sample = torch.load(HERE / "adamw-8-bit-1.pt", weights_only=True)
+    params = [torch.zeros(shape, dtype=torch.bfloat16) for shape in ((41, 100), (7,))]
+    loader, widener = (opdock.optim.AdamW(params, state_bits=each) for each in (bits, None))
+    loader.load_state_dict(sample["state_dict"])
+    widener.load_state_dict(loader.state_dict())
+    found = [widener.state[params[0]][name].flatten()[::41] for name in ("exp_avg", "exp_avg_sq")]
+    torch.testing.assert_close(found, sample["every_41st"], rtol=0, atol=0)
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the sample is for x86-64")
 def test_a_packages_bundle_still_runs_after_opdocks_headers_change(monkeypatch, tmp_path):
     headers = shutil.copytree(_inputs.INCLUDE_DIR, tmp_path / "include")

@@ -1,15 +1,7 @@
-"""Adam's moments in 8 bits each: format 1, in torch. csrc/common/coded_moments.h does the same.
+"""Adam's moments in 8 bits each, in torch. csrc/common/coded_moments.h does the same.
 
-Each moment is a uint8 tensor with a row for every block of 256 elements, in row-major order. A row
-holds 256 codes and then two little-endian words. All zeros stand for moments of zero.
-
-- The second moment is kept as its root. The words are the int32s `least` and `step`. Code 0 is
-  zero, and any other is the float whose bits are `least + (code - 1) * step`. That is nearly a
-  logarithmic scale, from the block's least root to its greatest, so no root rounds to zero.
-- The first moment is kept as a multiple of that float, which takes out the size of each element's
-  gradients. The words are the fp32 `step`, and 0. The multiple is `(code - 128) * step`.
-
-Coding decoded moments again gives the very same values.
+docs/optimizers.md gives the format. All zeros stand for moments of zero, and coding decoded moments
+again gives the very same values.
 """
 
 from collections.abc import Iterator, Sequence
