@@ -105,6 +105,14 @@ OPDOCK_INLINE u16 to_f16(float x) {
 
 #endif
 
+// For blocks of kThreads, of which `blocks` fit in a multiprocessor. Left to choose that number,
+// NVIDIA's assembler spills a few registers to raise it.
+#if defined(__CUDACC__) && !defined(__HIP__)
+#define OPDOCK_KERNEL_FITTING(blocks) OPDOCK_KERNEL __launch_bounds__(opdock::kThreads, blocks)
+#else
+#define OPDOCK_KERNEL_FITTING(blocks) OPDOCK_KERNEL_UP_TO(opdock::kThreads)
+#endif
+
 namespace opdock {
 
 // Over all three axes, of which axis 0 varies fastest. Warps are runs of flat_thread_index().

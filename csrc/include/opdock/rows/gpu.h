@@ -90,13 +90,6 @@ OPDOCK_INLINE void run_rows(const RowsLaunch<Arguments>& launch) {
 
 }  // namespace opdock
 
-// Left to choose its own occupancy, NVIDIA's assembler spills a few registers to raise it.
-#if defined(__CUDACC__) && !defined(__HIP__)
-#define OPDOCK_ROWS_KERNEL extern "C" __global__ void __launch_bounds__(opdock::kThreads, 3)
-#else
-#define OPDOCK_ROWS_KERNEL OPDOCK_KERNEL_UP_TO(opdock::kThreads)
-#endif
-
 #define OPDOCK_ROWS(name, ...)                \
   OPDOCK_SIGNATURE("rows", name, __VA_ARGS__) \
-  OPDOCK_ROWS_KERNEL name(const opdock::RowsLaunch<__VA_ARGS__> launch) { opdock::run_rows(launch); }
+  OPDOCK_KERNEL_FITTING(3) name(const opdock::RowsLaunch<__VA_ARGS__> launch) { opdock::run_rows(launch); }
