@@ -108,7 +108,7 @@ def logit_errors(exact: Any, ours: Any, narrow: Any, tokens: Tensor) -> None:
     )
 
 
-def packed(model: Any, bits: int, **options: int) -> Any:
+def packed(model: Any, bits: int, **options: Any) -> Any:
     return opdock.optimize(opdock.quantize_weights(copy.deepcopy(model), bits, **options))
 
 

@@ -100,4 +100,4 @@ def test_a_macs_own_compiler_gets_no_flag_of_gnus_linker(monkeypatch):
     monkeypatch.setattr(sys, "platform", "darwin")
     monkeypatch.setattr("opdock_cpu._platforms.machine", lambda: "aarch64")
     link = opdock_cpu.opdock_recipes(opdock.Sources(files=[__file__]), "neon")[0].steps[-1]
-    assert link.command[1:] == ["-shared", "0.o", "-o", "kernel.dylib"]
+    assert link.command[1:] == ["-shared", "-mmacosx-version-min=11.0", "0.o", "-o", "kernel.dylib"]
