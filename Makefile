@@ -139,6 +139,7 @@ bench: .venv-cpu/.opdock .venv/.dev hiprtc peers
 	done
 	.venv/bin/python benchmarks/flops.py
 	.venv/bin/python benchmarks/models.py
+	.venv/bin/python benchmarks/peers.py
 	.venv/bin/python benchmarks/weights.py
 	PYTHONPATH=.tools/peers .venv/bin/python benchmarks/generate.py
 	PYTHONPATH=.tools/peers .venv/bin/python benchmarks/state_bits.py

@@ -11,7 +11,14 @@ struct BiasGelu {
   static constexpr bool kSplitsRows = true;
   Matrix x, bias, out;
 
+  static constexpr Budget kBudget{0, 0, 256, 4};
+
   OPDOCK_INLINE Results results() { return {&out}; }
+
+  template <class Tensors>
+  OPDOCK_INLINE void describe(Tensors& tensors) {
+    tensors.alike(x, out), tensors.others(bias);
+  }
 
   OPDOCK_INLINE void operator()(const Row& row) const {
     const i64 r = row.index;
@@ -29,14 +36,22 @@ struct BiasGeluBackward {
   Matrix grad, x, bias, grad_x;
   Matrix bias_sums;  // column sums, with a row for each part
 
+  static constexpr Budget kBudget{1, 1};
+
   OPDOCK_INLINE Results results() { return {&grad_x}; }
+
+  template <class Tensors>
+  OPDOCK_INLINE void describe(Tensors& tensors) {
+    tensors.alike(x, grad, grad_x), tensors.others(bias), tensors.column_sums(bias_sums);
+  }
 
   OPDOCK_INLINE void operator()(const Row& row) const {
     const i64 r = row.index;
+    const auto xs = row.keep(x[r]), gs = row.keep(grad[r]);
     row.each([&](At at) {
-      Pack value = at.load(x[r]);
+      Pack value = at.load(xs);
       if (bias) value = value + at.load(bias[0]);
-      value = (kByTanh ? tanh_gelu(value) : gelu(value)).slope * at.load(grad[r]);
+      value = (kByTanh ? tanh_gelu(value) : gelu(value)).slope * at.load(gs);
       if (bias_sums) row.add_to_column_sums(bias_sums, at, value);
       at.store(grad_x[r], value);
     });

@@ -13,6 +13,11 @@ struct CrossEntropy {
   Matrix logits, bias;
   float* losses;
 
+  template <class Tensors>
+  OPDOCK_INLINE void describe(Tensors& tensors) {
+    tensors.alike(logits), tensors.others(bias);
+  }
+
   OPDOCK_INLINE void operator()(const Row& row) const {
     const i64 r = row.index, label = labels[r];
     const Line line = logits[r];
@@ -23,21 +28,34 @@ struct CrossEntropy {
     };
     const auto has_label = [&](At at) { return u64(label - at.column) < u64(at.count); };
 
-    Pack most = filled(-INFINITY), all = filled(0), labelled = filled(0);
+    Pack all = filled(0), total = filled(0);
+#if OPDOCK_GPU  // whose caches do not hold the row, so the total is rescaled as the maximum grows
+    float most = -0x1.fffffep127f;
+    row.each([&](At at) {
+      const Pack score = scores(at);
+      const float before = most;
+      most = fold(max(filled(most), at.fill_tail(score, -INFINITY)), Larger{});
+      total = mad(total, fast_exp(filled(before - most)), at.fill_tail(fast_exp(score - most), 0));
+      if (spread) all.vectors[0] += fold(at.fill_tail(score, 0), Add{});
+    });
+    const float top = row.max(filled(most));
+    total *= fast_exp(filled(most - top));
+#else
+    Pack most = filled(-INFINITY);
     row.each([&](At at) {
       const Pack score = scores(at);
       most = max(most, at.fill_tail(score, -INFINITY));
       if (spread) all += at.fill_tail(score, 0);
-      if (has_label(at)) labelled = where_less(filled(0), at.one_hot(label), score, filled(0));
     });
-    const float top = row.max(most), own = row.sum(labelled);
-    const float mean = spread ? row.sum(all) / float(row.width) : top;
-
-    Pack total = filled(0);
+    const float top = row.max(most);
     row.each([&](At at) { total += at.fill_tail(fast_exp(scores(at) - top), 0); });
+#endif
+    const float mean = spread ? row.sum(all) / float(row.width) : top;
     const float sum = row.sum(total);
     // Not `logf`, which would need libm. `max` may drop a NaN, and the difference restores it.
     const float log_sum = row.max(log(filled(sum))) + (sum - sum);
+    const At labelled{label, row.is_leader() && u64(label) < u64(row.width)};
+    const float own = row.sum(labelled.fill_tail(scores(labelled), 0));
     const bool is_ignored = label == ignore_index;
     if (row.is_leader()) {
       const float loss = log_sum + (1 - spread) * (top - own) + spread * (top - mean);

@@ -11,20 +11,28 @@ struct Norm {
   double eps;
   Matrix x, weight, bias, residual, out, sum;
 
+  static constexpr Budget kBudget{4, 2, 512, 1};
+
   OPDOCK_INLINE Results results() { return {&out, &sum}; }
+
+  template <class Tensors>
+  OPDOCK_INLINE void describe(Tensors& tensors) {
+    tensors.alike(x, residual, out, sum), tensors.others(weight, bias);
+  }
 
   OPDOCK_INLINE void operator()(const Row& row) const {
     const i64 r = row.index;
     const Line input = residual ? sum[r] : x[r];
-    const float inverse_width = 1.0f / float(row.width);
+    const auto xs = row.keep(x[r]), residuals = row.keep(residual[r]);
     RowCache cache;
     Pack total = filled(0);
     row.each([&](At at) {
-      Pack value = at.load(x[r]);
-      if (residual) value = at.store_sum(input, value, at.load(residual[r]));
+      Pack value = at.load(xs);
+      if (residual) value = at.store_sum(input, value, at.load(residuals));
       if (row.caches(at)) cache[at] = value;
       total = kCentres ? total + value : mad(value, value, total);
     });
+    const float inverse_width = 1.0f / float(row.width);
     const float mean = kCentres ? row.sum(total) * inverse_width : 0.0f;
     const auto centred = [&](At at) {
       return (row.caches(at) ? cache[at] : at.load(input)) - mean;
@@ -53,35 +61,43 @@ struct NormBackward {
   Matrix grad, x, weight, grad_sum, grad_x;
   Matrix weight_sums, bias_sums;  // column sums, with a row for each part
 
+  static constexpr Budget kBudget{kCentres ? 2 : 4, 2, 512, 1};
+
   OPDOCK_INLINE Results results() { return {&grad_x}; }
+
+  template <class Tensors>
+  OPDOCK_INLINE void describe(Tensors& tensors) {
+    tensors.alike(x, grad, grad_sum, grad_x), tensors.others(weight), tensors.column_sums(weight_sums, bias_sums);
+  }
 
   OPDOCK_INLINE void operator()(const Row& row) const {
     const i64 r = row.index;
-    const float inverse_width = 1.0f / float(row.width);
+    const auto xs = row.keep(x[r]), gs = row.keep(grad[r]);
     float mean = 0;
     if (kCentres) {
       Pack total = filled(0);
-      row.each([&](At at) { at.prefetch(grad, r), total = total + at.load(x[r]); });
-      mean = row.sum(total) * inverse_width;
+      row.each([&](At at) { at.prefetch(grad, r), total = total + at.load(xs); });
+      mean = row.sum(total) * (1.0f / float(row.width));
     }
     Pack squares = filled(0), products = filled(0), grads = filled(0);
     row.each([&](At at) {
-      const Pack centred = kCentres ? at.fill_tail(at.load(x[r]) - mean, 0) : at.load(x[r]);
+      const Pack centred = kCentres ? at.fill_tail(at.load(xs) - mean, 0) : at.load(xs);
       squares = mad(centred, centred, squares);
-      Pack weighted = at.load(grad[r]);
+      Pack weighted = at.load(gs);
       if (weight) weighted = weighted * at.load(weight[0]);
       products = mad(weighted, centred, products);
       if (kCentres) grads = grads + weighted;
     });
+    const float inverse_width = 1.0f / float(row.width);
     const float scale = 1.0f / square_root(row.sum(squares) * inverse_width + float(eps));
     const float mean_product = row.sum(products) * inverse_width * scale;
     const float mean_grad = kCentres ? row.sum(grads) * inverse_width : 0.0f;
     row.each([&](At at) {
       at.prefetch(x, r + 1), at.prefetch(grad, r + 1);
-      const Pack normal = (at.load(x[r]) - mean) * scale;
-      Pack value = at.load(grad[r]);
+      const Pack normal = (at.load(xs) - mean) * scale;
+      Pack value = at.load(gs);
       if (weight_sums) row.add_to_column_sums(weight_sums, at, value * normal);
-      if (bias_sums) row.add_to_column_sums(bias_sums, at, value);
+      if (kCentres && bias_sums) row.add_to_column_sums(bias_sums, at, value);
       if (weight) value = value * at.load(weight[0]);
       value = mad(normal, -mean_product, value - mean_grad) * scale;
       if (grad_sum) value = value + at.load(grad_sum[r]);

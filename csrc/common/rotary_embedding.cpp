@@ -14,16 +14,24 @@ struct Rotary {
 
   OPDOCK_INLINE Results results() { return {&whole_out}; }
 
+  template <class Tensors>
+  OPDOCK_INLINE void describe(Tensors& tensors) {
+    tensors.alike(x, out), tensors.others(cos, sin), tensors.require(pairs % kPack == 0);
+  }
+
   OPDOCK_INLINE void operator()(const Row& row) const {
+    const i64 pairs = per_thread(this->pairs);
     const Place place = nest.place_of(row.index);
     const Line from = x[place], cosines = cos[place], sines = sin[place];
-    const Line to{out[place].data, DType(out.dtype), whole_out.streams != 0};
+    Line to = out[place];
+    to.streams = whole_out.flags & kStreams;
     row.each_of(pairs, [&](At at) {
+      if (row.is_aligned) at = {at.column, kPack, true};
       // Where these pairs' elements lie: in each half, or in two packs side by side.
       const int spill = at.count - kPack / 2;
-      const At low = interleaved ? At{2 * at.column, spill < 0 ? 2 * at.count : kPack} : at;
-      const At high = interleaved ? At{2 * at.column + kPack, spill < 0 ? 0 : 2 * spill}
-                                  : At{at.column + pairs, at.count};
+      const At low = interleaved ? At{2 * at.column, spill < 0 ? 2 * at.count : kPack, at.is_whole} : at;
+      const At high = interleaved ? At{2 * at.column + kPack, spill < 0 ? 0 : 2 * spill, at.is_whole}
+                                  : At{at.column + pairs, at.count, at.is_whole};
       Pack a = low.load(from), b = high.load(from);
       if (interleaved) unzip(a, b);
       const Pack c = at.load(cosines), s = at.load(sines) * float(direction);
@@ -32,7 +40,7 @@ struct Rotary {
       low.store(to, first), high.store(to, second);
     });
     row.each_of(row.width - 2 * pairs, [&](At at) {
-      const At rest{at.column + 2 * pairs, at.count};
+      const At rest{at.column + 2 * pairs, at.count, row.is_aligned};
       rest.store(to, rest.load(from));
     });
   }

@@ -12,15 +12,23 @@ struct Softmax {
   Strided mask;
   Matrix x, out;
 
+  static constexpr Budget kBudget{4, 4, 512, 1};
+
   OPDOCK_INLINE Results results() { return {&out}; }
+
+  template <class Tensors>
+  OPDOCK_INLINE void describe(Tensors& tensors) {
+    tensors.alike(x, out);
+  }
 
   OPDOCK_INLINE void operator()(const Row& row) const {
     const i64 r = row.index;
     const Place place = nest.place_of(r);
     const Line flags = mask[place];
     const i64 seen = causal ? row.width - (nest.inner - 1 - place.inner) : row.width;  // visible keys
+    const auto xs = row.keep(x[r], seen);
     const auto scores = [&](At at) {
-      Pack value = at.load(x[r]) * float(scale);
+      Pack value = at.load(xs) * float(scale);
       if (flags.dtype == kBool) value = at.masked_fill(flags, value, -INFINITY);
       else if (mask) value = value + at.load(flags);
       return at.fill_tail(value, -INFINITY, seen);
@@ -55,16 +63,24 @@ struct SoftmaxBackward {
   double scale;
   Matrix grad, out, grad_x;
 
+  static constexpr Budget kBudget{4, 4, 512, 1};
+
   OPDOCK_INLINE Results results() { return {&grad_x}; }
+
+  template <class Tensors>
+  OPDOCK_INLINE void describe(Tensors& tensors) {
+    tensors.alike(out, grad, grad_x);
+  }
 
   OPDOCK_INLINE void operator()(const Row& row) const {
     const i64 r = row.index;
+    const auto gs = row.keep(grad[r]), outs = row.keep(out[r]);
     Pack total = filled(0);
-    row.each([&](At at) { total = mad(at.load(grad[r]), at.load(out[r]), total); });
+    row.each([&](At at) { total = mad(at.load(gs), at.load(outs), total); });
     const float dot = row.sum(total);
     row.each([&](At at) {
       at.prefetch(grad, r + 1), at.prefetch(out, r + 1);
-      at.store(grad_x[r], (at.load(grad[r]) - dot) * at.load(out[r]) * float(scale));
+      at.store(grad_x[r], (at.load(gs) - dot) * at.load(outs) * float(scale));
     });
   }
 };

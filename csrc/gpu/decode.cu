@@ -113,7 +113,7 @@ OPDOCK_KERNEL opdock_decode_begin(const Launch<Step> launch) {
 }
 
 // A team for each output. Their number is a multiple of kTeams, so a block stays in one matrix.
-OPDOCK_KERNEL_FITTING(2) opdock_decode_project(const Launch<Step> launch) {
+OPDOCK_KERNEL_FITTING(kThreads, 2) opdock_decode_project(const Launch<Step> launch) {
   Step s = launch.arguments;
   s.scratch = per_thread(s.scratch), s.width = per_thread(s.width), s.head_size = per_thread(s.head_size);
   s.eps = per_thread(s.eps), s.norm_offset = per_thread(s.norm_offset), s.norm = per_thread(s.norm);
@@ -122,7 +122,7 @@ OPDOCK_KERNEL_FITTING(2) opdock_decode_project(const Launch<Step> launch) {
   const i64 outputs = per_thread(launch.size / kTeam), queries = s.heads * s.head_size, keys = s.key_heads * s.head_size;
   const bool is_normalized = s.stage == kHeads || s.stage == kGated;
   const float* const x = is_normalized ? memory.weighted : s.stage == kOutput ? memory.attended : memory.gate;
-  const int member = thread_index() % kTeam;
+  const int member = thread_index() % kTeam, stride = per_thread(block_count<kThreads>() * kTeams);
   OPDOCK_NO_UNROLL for (i64 first = 0; first < s.rows(); first += kInputs) {
     const int inputs = int(lesser(kInputs, s.rows() - first));
     float factor = 1;
@@ -131,7 +131,7 @@ OPDOCK_KERNEL_FITTING(2) opdock_decode_project(const Launch<Step> launch) {
       factor = member == m ? own : factor;
     }
     OPDOCK_NO_UNROLL for (i64 output = i64(block_index()) * kTeams + thread_index() / kTeam; output < outputs;
-                          output += i64(block_count<kThreads>()) * kTeams) {
+                          output += stride) {
       const Projection* w = s.stage == kOutput ? &layer.output : s.stage == kGated ? &layer.gate : &layer.down;
       i64 row = output;
       if (s.stage == kHeads) {
@@ -184,7 +184,7 @@ OPDOCK_KERNEL opdock_decode_rotate(const Launch<Step> launch) {
   }
 }
 
-OPDOCK_KERNEL_FITTING(2) opdock_decode_attend(const Launch<Step> launch) {
+OPDOCK_KERNEL_FITTING(kThreads, 2) opdock_decode_attend(const Launch<Step> launch) {
   OPDOCK_SHARED float query[kLargestHead];
   OPDOCK_SHARED float scores[kThreads];
   const Step& s = launch.arguments;

@@ -19,9 +19,7 @@ OPDOCK_INLINE void measure_range(const Prepared<Maths>& prepared, const TableRow
   constexpr int S = Maths::kMostStates;
   OPDOCK_NO_UNROLL for (int i = begin + thread_index() * N; i < end; i += kThreads * N) {
     float p[N], g[N], state[S][N];
-    load(row.data[0], i, row.kind.param, p);
-    load(row.data[1], i, row.kind.grad, g);
-    OPDOCK_UNROLL for (int s = 0; s < S; ++s) load(row.data[2 + s], i, row.kind.state, state[s]);
+    load_row(row, row.kind, S, i, p, g, state);
     OPDOCK_UNROLL for (int k = 0; k < N; ++k) {
       float own[S];
       OPDOCK_UNROLL for (int s = 0; s < S; ++s) own[s] = state[s][k];

@@ -63,6 +63,18 @@ OPDOCK_INLINE TableRow<kOptimizerAddresses> advanced(TableRow<kOptimizerAddresse
   return row;
 }
 
+// All of its loads start before any is waited for.
+template <int N, int S>
+OPDOCK_INLINE void load_row(const TableRow<kOptimizerAddresses>& row, RowKind kind, int states, int i, float (&p)[N],
+                            float (&g)[N], float (&state)[S][N]) {
+  const Fetched<N> params = fetch<N>(row.data[0], i, kind.param), grads = fetch<N>(row.data[1], i, kind.grad);
+  Fetched<N> held[S] = {};
+  OPDOCK_UNROLL for (int s = 0; s < S; ++s)
+    if (s < states) held[s] = fetch<N>(row.data[2 + s], i, kind.state);
+  widen(params, kind.param, p), widen(grads, kind.grad, g);
+  OPDOCK_UNROLL for (int s = 0; s < S; ++s) widen(held[s], kind.state, state[s]);
+}
+
 // Callers pass constants for `kind`, `states` and `stochastic` where they can, to fold branches.
 template <int N, class Maths>
 OPDOCK_INLINE void update_range(const Prepared<Maths>& prepared, const TableRow<kOptimizerAddresses>& row,
@@ -70,11 +82,8 @@ OPDOCK_INLINE void update_range(const Prepared<Maths>& prepared, const TableRow<
                                 int end) {
   constexpr int S = Maths::kMostStates;
   OPDOCK_NO_UNROLL for (int i = begin + thread_index() * N; i < end; i += kThreads * N) {
-    float p[N], g[N], state[S][N] = {};
-    load(row.data[0], i, kind.param, p);
-    load(row.data[1], i, kind.grad, g);
-    OPDOCK_UNROLL for (int s = 0; s < S; ++s)
-      if (s < states) load(row.data[2 + s], i, kind.state, state[s]);
+    float p[N], g[N], state[S][N];
+    load_row(row, kind, states, i, p, g, state);
     OPDOCK_UNROLL for (int k = 0; k < N; ++k) {
       float own[S];
       OPDOCK_UNROLL for (int s = 0; s < S; ++s) own[s] = state[s][k];
@@ -96,13 +105,17 @@ OPDOCK_INLINE void update(const UpdateArguments<Maths>& a) {
     const Prepared<Maths> prepared = a.prepared[per_thread(r)];
     if (prepared.skip) continue;
     const i64 first = a.table.first_element(r, chunk);
-    const Span span = span_of(a.table.row[r], first);
+    Span span = span_of(a.table.row[r], first);
+    span.wide = per_thread(span.wide), span.all = per_thread(span.all);
     const auto row = advanced(a.table.row[r], first, a.states);
     const RowKind kind = row.kind;
-    constexpr RowKind all_f32{DType::f32, DType::f32, DType::f32, 0, 0};
+    constexpr RowKind all_f32{DType::f32, DType::f32, DType::f32, 0, 0}, all_bf16{DType::bf16, DType::bf16, DType::bf16, 0, 0};
+    const bool is_alike = kind.param == kind.grad && kind.param == kind.state;
     // Four floats a thread, so that a warp's accesses are contiguous.
-    if (kind.param == DType::f32 && kind.grad == DType::f32 && kind.state == DType::f32)
+    if (is_alike && kind.param == DType::f32)
       update_range<4>(prepared, row, all_f32, a.states, false, 0, 0, span.wide);
+    else if (is_alike && kind.param == DType::bf16 && !a.stochastic)
+      update_range<8>(prepared, row, all_bf16, a.states, false, 0, 0, span.wide);
     else
       update_range<8>(prepared, row, kind, a.states, a.stochastic, u32(first), 0, span.wide);
     update_range<1>(prepared, row, kind, a.states, a.stochastic, u32(first), span.wide, span.all);

@@ -1,4 +1,5 @@
-// A team of threads takes each group. It reads the group twice, the second time from the cache.
+// A team of threads takes each group, and keeps its first 2,048 elements in registers. It reads any
+// others twice, the second time from the cache.
 #include <opdock/memory.h>
 #include <opdock/reduce.h>
 
@@ -23,11 +24,10 @@ struct Widest {
   }
 };
 
-// The threads for one group: a power of two up to 32, or the whole block.
+// The threads for one group: a power of two, up to the whole block.
 OPDOCK_INLINE int team_size(i64 group_size) {
-  if (group_size >= kOctet * kThreads) return kThreads;
   int size = 1;
-  while (size < 32 && size * kOctet < group_size) size *= 2;
+  while (size < kThreads && size * kOctet < group_size) size *= 2;
   return size;
 }
 
@@ -37,12 +37,14 @@ struct Share {
   int stride;
 };
 
+// Leaves the share's first elements in `first`.
 template <int N>
-OPDOCK_INLINE void scan(const Quantization& q, Share share, Extremes& found) {
+OPDOCK_INLINE void scan(const Quantization& q, Share share, Extremes& found, float (&first)[N]) {
   for (i64 i = share.first; i < share.end; i += share.stride) {
     float x[N];
     load(q.values, i, DType(q.dtype), x);
     OPDOCK_UNROLL for (int k = 0; k < N; ++k) {
+      first[k] = i == share.first ? x[k] : first[k];
       const i32 key = in_order<32>(bit_cast<i32>(x[k]));
       found = Widest{}(found, {key, key});
     }
@@ -61,12 +63,12 @@ struct Encoder {
   }
 };
 
-OPDOCK_INLINE void write_octets(const Quantization& q, Share share, const Encoder& encoder) {
+// `x` comes with the share's first elements.
+OPDOCK_INLINE void write_octets(const Quantization& q, Share share, const Encoder& encoder, float (&x)[kOctet]) {
   const int bits = int(q.bits);
   for (i64 i = share.first; i < share.end; i += share.stride) {
-    float x[kOctet];
     u32 halves[2] = {};
-    load(q.values, i, DType(q.dtype), x);
+    if (i != share.first) load(q.values, i, DType(q.dtype), x);
     OPDOCK_UNROLL for (int k = 0; k < kOctet; ++k) halves[k / 4] |= encoder(x[k], i + k) << (k % 4 * bits);
     if (bits == 8) *reinterpret_cast<u64*>(q.codes + i) = u64(halves[1]) << 32 | halves[0];
     else *reinterpret_cast<u32*>(q.codes + (i >> 1)) = halves[1] << 16 | halves[0];
@@ -105,8 +107,9 @@ OPDOCK_KERNEL_UP_TO(kThreads) opdock_quantize(const Quantization q) {
     const Share octets{begin + member * kOctet, rest, team * kOctet};
 
     Extremes found{0x7fffffff, -0x7fffffff - 1};
-    scan<kOctet>(q, octets, found);
-    scan<1>(q, {rest + member, end, team}, found);
+    float kept[kOctet] = {}, unused[1] = {};
+    scan(q, octets, found, kept);
+    scan(q, {rest + member, end, team}, found, unused);
     found = team_reduce(found, team, Widest{});
 
     float scale, offset;
@@ -118,7 +121,7 @@ OPDOCK_KERNEL_UP_TO(kThreads) opdock_quantize(const Quantization q) {
       reinterpret_cast<float*>(q.scales)[group] = scale;
       if (!symmetric) reinterpret_cast<float*>(q.offsets)[group] = offset;
     }
-    write_octets(q, octets, encoder);
+    write_octets(q, octets, encoder, kept);
     write_bytes(q, {rest + member * in_a_byte, end, team * in_a_byte}, encoder);
   }
 }

@@ -30,7 +30,8 @@ def test_the_cases_of_opdock_check_reach_both_kernels(monkeypatch, op):
     for case in cases(op, torch.get_default_device(), 1):
         names.clear()
         case.check()
-        assert len(names) == 3  # the first finds the shapes of the results
+        # The first of three finds the shapes of the results. A GPU also gets aligned rows.
+        assert len(names) == (3 if torch.get_default_device().type == "cpu" else 6)
 
 
 @pytest.mark.parametrize("op", OPS)

@@ -27,7 +27,7 @@ def with_cases(monkeypatch, *cases):
 
 
 def idle():
-    return Rivals(lambda: None, lambda: None, 8)
+    return Rivals(lambda: None, lambda: None, 4, 4)
 
 
 def test_the_chart_shows_the_figures_of_the_run(tmp_path, capsys):
@@ -118,7 +118,7 @@ def test_a_cases_tensors_are_freed_before_the_next(monkeypatch):
         cycle = [torch.ones(1)]
         cycle.append(cycle)
         made.append(weakref.ref(cycle[0]))
-        return Rivals(cycle.copy, cycle.copy, 8)
+        return Rivals(cycle.copy, cycle.copy, 4, 4)
 
     with_cases(monkeypatch, *[Case("", lambda: None, prepare)] * 2)
     gc.disable()
@@ -142,7 +142,7 @@ def test_a_peer_that_cannot_run_costs_only_its_own_columns(tmp_path, capsys, cap
     def refuse():
         raise RuntimeError("not fused here")
 
-    lame = Case("lame", lambda: None, lambda: Rivals(lambda: None, refuse, 8))
+    lame = Case("lame", lambda: None, lambda: Rivals(lambda: None, refuse, 4, 4))
     with_cases(monkeypatch, lame, Case("sound", lambda: None, idle))
     assert main(["bench", "quantize", *QUICK, "--chart", str(tmp_path / "a.svg")]) == 0
     first, second = (line.split() for line in capsys.readouterr().out.splitlines()[3:5])

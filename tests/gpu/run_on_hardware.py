@@ -17,10 +17,11 @@ def parts():
     files = [each for each in tests if re.search(r"mark\.gpu|\b(GPUS|DEVICES)\b", each.read_text())]
     pytest = ["-m", "pytest", "-m", "gpu", "--continue-on-collection-errors", *files]
     return [
-        ("report", ["-m", "opdock", "report"], 60),
-        ("tests", pytest, 240),
-        ("check", ["-m", "opdock", "check"], 150),
-        ("bench", ["-m", "opdock", "bench"], 150),
+        ("report", ["-m", "opdock", "report"], 30),
+        ("tests", pytest, 180),
+        ("check", ["-m", "opdock", "check"], 70),
+        ("bench", ["-m", "opdock", "bench"], 90),
+        ("peers", [TESTS.parent / "benchmarks/peers.py"], 110),
     ]
 
 

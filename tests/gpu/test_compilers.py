@@ -15,6 +15,10 @@ from support.tools import program
 
 pytestmark = pytest.mark.slow
 OPS = set(gpu.kernel_sources(ROOT / "csrc/gpu"))
+WITH_AN_EXPONENTIAL = {"swiglu", "bias_gelu", "scaled_masked_softmax", "linear_cross_entropy"}
+ROWS = {*WITH_AN_EXPONENTIAL, "rms_norm", "layer_norm", "rotary_embedding"}
+# The most registers that leave room for 1,024 threads in a multiprocessor, or else for 512.
+REGISTERS = {"swiglu": 64, "quantize": 64, "dequantize": 64, "grad_norm": 64, None: 128}
 
 
 def output(*command):
@@ -53,6 +57,10 @@ def test_nvrtc_builds_every_kernel_with_wide_accesses_and_no_spills(site):
         assert item["op"] != "adam" or re.search(r"\bSTG?\.E\.128", code)
         usage = output(cuobjdump, "--dump-resource-usage", item["file"])
         assert set(re.findall(r"(?:STACK|LOCAL):(\d+)", usage)) == {"0"}
+        registers = max(map(int, re.findall(r"REG:(\d+)", usage)))
+        assert registers <= REGISTERS.get(item["op"], REGISTERS[None]), item
+        assert item["op"] not in {*ROWS, "adam"} or re.search(r"F2FP\.BF16", code)
+        assert item["op"] not in WITH_AN_EXPONENTIAL or "MUFU.EX2" in code
 
 
 def amd_figures(path, name):
@@ -77,6 +85,11 @@ def test_hiprtc_builds_every_kernel_with_no_spills(site):
         code = output(rocm_path() / "bin/llvm-objdump", "-d", item["file"])
         assert re.search(r"global_load_(dwordx4|b128)", code)
         assert item["op"] != "adam" or re.search(r"global_store_(dwordx4|b128)", code)
+        assert item["op"] not in WITH_AN_EXPONENTIAL or "v_exp_f32" in code
+        assert not re.search(r"\bflat_(load|store)", code) or item["op"] not in ROWS
+        descriptors = output(rocm_path() / "bin/llvm-objdump", "-D", "-j", ".rodata", item["file"])
+        if item["target"] != "gfx1100":  # whose descriptors this llvm-objdump cannot decode
+            assert set(re.findall(r"user_sgpr_dispatch_ptr (\d)", descriptors)) == {"0"}, item
 
 
 @pytest.mark.usefixtures("shared_cache")

@@ -1,5 +1,6 @@
 """The blocks' and the quantizer's trials, on real hardware. The CPU runs a few, to prove these."""
 
+from itertools import cycle, islice
 from unittest import mock
 
 import pytest
@@ -7,8 +8,10 @@ import torch
 
 import opdock
 from blocks import trials
+from opdock.ops._definition import definition
 from opdock.ops._dispatch import kernels_at_any_size
 from opdock.ops._libraries import DeviceLibrary, HostLibrary
+from opdock.testing._cases import check_form_at
 from support.devices import DEVICES
 from support.quantizing import DTYPES, MODES, awkward_groups, checked_round_trip, identical
 from support.training import randn
@@ -51,6 +54,18 @@ def test_blocks_match_float64(device, launch, op):
             assert launch.call_count == 2  # forward and backward
         if device.type != "cpu":  # more rows than a grid has teams
             trials.trial(op, 0, (4200, 1030), on_device)
+
+
+@pytest.mark.parametrize("op", trials.OPS)
+def test_aligned_rows_of_each_size_of_team_and_beyond_the_registers(device, launch, op):
+    """The 24 rows leave a team spare, and the widths leave threads spare."""
+    narrow = [] if op == "rotary_embedding" else [8, 40, 72]  # its heads have 128
+    widths = [256] if device.type == "cpu" else [*narrow, 128, 1152, 5120, 8192, 12288, 16512]
+    for turn, form in enumerate(definition(op).examples):
+        for width, dtype in zip(widths, islice(cycle(DTYPES), turn, None), strict=False):
+            launch.reset_mock()
+            check_form_at(op, form, 24, width, dtype, device)
+            assert launch.call_count >= 2
 
 
 def assert_as_on_the_cpu(x, device, group_size, bits, symmetric, seed):

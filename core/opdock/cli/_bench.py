@@ -1,4 +1,4 @@
-"""`opdock bench`: check each op, then time it beside torch and beside a plain copy."""
+"""`opdock bench`: check each op, then time it beside torch and beside the memory's bound."""
 
 import argparse
 import contextlib
@@ -6,6 +6,7 @@ import gc
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +23,13 @@ from opdock.errors import OpdockError
 from opdock.ops import _first_use
 from opdock.ops._examples import Case
 from opdock.registry._op_names import op_names
+from opdock.testing._bound import Stream, share_of_bound, streams
 from opdock.testing._cases import cases
 from opdock.testing._timing import race, stopwatch
 
 _LARGEST = 1 << 26
-_BYTES_FOR_AN_ELEMENT = 128  # two optimizers and a copy, with room to spare
-_HEADINGS = ("op", "work", "kernel", "opdock", "torch", "speed-up", "bandwidth of a copy")
+_BYTES_FOR_AN_ELEMENT = 128  # two optimizers and the streams, with room to spare
+_HEADINGS = ("op", "work", "kernel", "opdock", "torch", "speed-up", "share of the bound")
 
 Result = dict[str, Any]
 
@@ -117,7 +119,7 @@ def _start_table(facts: list[str], names: list[str], titles: list[str]) -> Calla
         print(*table([row], right=(3, 4, 5, 6), sized_for=[_HEADINGS, *widest]), flush=True)
 
     def show(result: Result) -> None:
-        share = f"{result['share_of_copy_bandwidth']:.0%}"
+        share = f"{result['share_of_bound']:.0%}"
         print_row([result["op"], result["case"], result["origin"], *timing_cells(result), share])
 
     print(*table([facts]), "", sep="\n")
@@ -157,11 +159,12 @@ def measure(
 
 
 def _time(accelerator: opdock.Accelerator, op: str, case: Case, rounds: int) -> Result:
-    ours, theirs, bytes_moved = case.prepare()
-    # A copy that reads and writes as many bytes as the op must.
-    source = torch.ones(bytes_moved // 8 + 1, device=accelerator.torch_device())
-    target = torch.zeros_like(source)
-    rivals = {"ours": ours, "copy": lambda: target.copy_(source)}
+    ours, theirs, read, written = case.prepare()
+    device = accelerator.torch_device()
+    source = torch.ones((read + written) // 8 + 1, dtype=torch.float32, device=device)
+    copy = Stream(partial(torch.zeros_like(source).copy_, source), source.nbytes, source.nbytes)
+    timed = {"copy": copy, **streams(read, written, device)}
+    rivals = {"ours": ours, **{name: each.run for name, each in timed.items()}}
     try:
         theirs()
         rivals["torch"] = theirs
@@ -173,5 +176,6 @@ def _time(accelerator: opdock.Accelerator, op: str, case: Case, rounds: int) -> 
         "seconds": timings.seconds("ours"),
         "torch_seconds": timings.seconds("torch") if "torch" in rivals else None,
         "speedup": timings.ratio("torch", to="ours") if "torch" in rivals else None,
+        "share_of_bound": share_of_bound(timings, "ours", read, written, timed),
         "share_of_copy_bandwidth": timings.ratio("copy", to="ours"),
     }

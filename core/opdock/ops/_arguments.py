@@ -5,11 +5,14 @@ A signature has one letter for each member of the kernel's struct.
 
 import functools
 import re
+from typing import NamedTuple
 
 import torch
 
+from opdock.gpu._driver import THREADS
+
 _MARK = b"opdock.signature:"
-_RECORD = re.compile(re.escape(_MARK) + rb"(launch|rows):(\w*):([A-Za-z]*);")
+_RECORD = re.compile(re.escape(_MARK) + rb"(launch|rows|budget):(\w*):([A-Za-z]*);")
 # PTX is text, and spells out an array as decimal numbers.
 _RECORD_IN_PTX = re.compile(rb"\{(%s[\d, ]*)\}" % b", ".join(b"%d" % byte for byte in _MARK))
 
@@ -35,6 +38,23 @@ _TYPED = {
 _UNSIGNED_BYTES = {"H": 2, "I": 4, "L": 8}
 
 
+class Budget(NamedTuple):
+    """Of a GPU's row kernel, as in opdock/rows/layout.h."""
+
+    packs: int = 0
+    f32_packs: int = 0
+    threads: int = THREADS
+
+
+def budget(image: bytes, entry: str) -> Budget:
+    """Release 0.1 recorded none."""
+    for kind, name, letters in _all_records(image):
+        if (kind, name) == ("budget", entry):
+            packs, f32_packs, threads = (ord(letter) - ord("a") for letter in letters)
+            return Budget(packs, f32_packs, threads * THREADS)
+    return Budget()
+
+
 def recorded(image: bytes, entry: str) -> tuple[str, ...]:
     """The entry point's signature; if it has none by name, every one that has no name."""
     records = _records(image)
@@ -52,8 +72,12 @@ def takes_rows(image: bytes, entry: str) -> bool:
     return any((kind, name) == ("rows", entry) for kind, name, _ in _records(image))
 
 
-@functools.lru_cache(256)
 def _records(image: bytes) -> list[tuple[str, str, str]]:
+    return [each for each in _all_records(image) if each[0] != "budget"]
+
+
+@functools.lru_cache(256)
+def _all_records(image: bytes) -> list[tuple[str, str, str]]:
     arrays = (bytes(map(int, each.split(b","))) for each in _RECORD_IN_PTX.findall(image))
     return [
         (kind.decode(), name.decode(), letters.decode())

@@ -6,6 +6,7 @@ or else functions that take a device and a number of elements and give `Case`s.
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +29,9 @@ _SMALL = 4096
 class Rivals(NamedTuple):
     ours: Callable[[], object]
     torch: Callable[[], object]
-    bytes_moved: int  # the least that any implementation must read and write
+    # The fewest bytes that any implementation must move.
+    read: int
+    written: int
 
 
 class Case(NamedTuple):
@@ -45,6 +48,9 @@ class Form(NamedTuple):
     torch: Callable[..., Any]
     #: Takes a `Draw`, rows and a width. Gives the arguments that have gradients, then the others.
     arguments: Callable[[Draw, int, int], tuple[Sequence[Tensor], Sequence[Tensor]]]
+    #: What both passes must move together, in multiples of the first argument's bytes.
+    reads: float = 3
+    writes: float = 2
 
 
 class Contest(NamedTuple):
@@ -52,7 +58,7 @@ class Contest(NamedTuple):
 
     ours: str
     torch: Callable[..., torch.optim.Optimizer]
-    passes: int  # how many times a step must read or write a tensor of the parameter's size
+    passes: tuple[int, int]  # a step's reads, and its writes, of a tensor of the parameter's size
     options: Mapping[str, Any]  # for the check: large enough to show in 16 bits
     also_clipped: bool = False
 
@@ -85,6 +91,21 @@ def both_passes(samples: Callable[[Draw], tuple[Sequence[Any], Sequence[Any]]]) 
             return kernel(*forward), getattr(kernel, "backward", op.backward.reference)(*backward)
 
         return on_drawn_inputs(run)(op, *where)
+
+    return trial
+
+
+def widths_for(device: torch.device, odd: int) -> list[int]:
+    """A GPU's row kernel has other code for rows that are aligned."""
+    return [odd] if device.type == "cpu" else [odd, odd + -odd % 16]
+
+
+def over_rows(samples: Callable[..., tuple[Sequence[Any], Sequence[Any]]]) -> Trial:
+    """`both_passes`, for `samples` that also take a `width`."""
+
+    def trial(op: Definition, kernel: Kernel, device: torch.device, *rest: Any) -> Iterator[Any]:
+        for width in widths_for(device, WIDTH):
+            yield from both_passes(partial(samples, width=width))(op, kernel, device, *rest)
 
     return trial
 

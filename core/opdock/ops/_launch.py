@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from opdock.gpu._driver import THREADS, Shape
+from opdock.ops._arguments import budget
 from opdock.ops._layout import Rows, Struct, lay_out
 from opdock.ops._libraries import DeviceLibrary, Library
 from opdock.ops._memo import Known, Writer, has_come_before, remember
@@ -22,6 +23,7 @@ _MOST_BLOCKS = 2**24 - 1  # HIP counts a grid's threads in 32 bits
 # These are the row kernels' own, in opdock/rows.h.
 _SEGMENT, _GPU_PACK = 16384, 8
 _MOST_ROW_BLOCKS, _MOST_PARTS = 4096, 512
+_COLUMNS_IN_A_CORE = 16384  # whose sums a multiprocessor's registers hold
 
 
 class Launcher:
@@ -29,7 +31,6 @@ class Launcher:
 
     def __init__(self, library: Library, device: torch.device | str, copies: bool = False) -> None:
         self.library, self._device, self._copies = library, device, copies
-        self._is_gpu = isinstance(library, DeviceLibrary)
         self._known: Known = {}
 
     @functools.cached_property
@@ -82,21 +83,22 @@ class Launcher:
                 return
         if not like.dim():
             raise ValueError(f"like= of {kernel} must have at least one dimension, but is 0-d")
-        grid, shape = self._grid(like.numel(), like.shape[-1], parts, span)
+        grid, shape = self._grid(kernel, like, parts, span)
         rows = Rows(like.shape, swapped, members, self._copies)
         self._check_and_run(key, kernel, grid, arguments, like.numel(), shape, rows)
 
     def column_sums(self, like: Tensor, count: int) -> tuple[int, list[Tensor]]:
         """A number of parts, and `count` matrices for each part's sums down the columns of `like`.
 
-        The parts depend on the shape alone, so the totals do not depend on the number of threads.
+        The parts depend on the shape and the GPU alone, so totals repeat on any number of threads.
         """
         width = like.shape[-1]
         if not (count and like.numel()):
             return 0, [like.new_zeros((1, width), dtype=torch.float32) for _ in range(count)]
         rows = like.numel() // width
-        if self._is_gpu:
-            least, most = 4, _MOST_PARTS * (THREADS >> _team_bits(width))
+        if isinstance(self.library, DeviceLibrary):  # as many as fill the card once
+            columns = self.library.cores * _COLUMNS_IN_A_CORE
+            least, most = 4, max(columns >> (width - 1).bit_length(), 1)
         else:
             least, most = max(min(rows // 16, 32), 8192 // width, 1), _MOST_PARTS
         parts = -(-rows // max(least, -(-rows // most)))
@@ -132,16 +134,22 @@ class Launcher:
             call = f"{library}.launch({', '.join(fixed)}, {packing}) or True"
             remember(self._known, key, writer.recall(call, conditions))
 
-    def _grid(self, size: int, width: int, parts: int, span: int) -> tuple[list[int], Shape | None]:
+    def _grid(
+        self, kernel: str, like: Tensor, parts: int, span: int
+    ) -> tuple[list[int], Shape | None]:
         """Grid in opdock/rows.h, and the blocks that a GPU needs for it."""
-        if not size:
+        if not like.numel():
             return [0] * 5, None
-        rows = size // width
+        width = like.shape[-1]
+        rows = like.numel() // width
         parts, team_bits, shape = parts or rows, 0, None
-        if self._is_gpu:
-            team_bits = _team_bits(span or width)
-            threads = parts * -(-width // _SEGMENT) << team_bits
-            shape = Shape((min(-(-threads // THREADS), _MOST_ROW_BLOCKS), 1, 1))
+        if isinstance(self.library, DeviceLibrary):
+            limits = budget(self.library.image, kernel)
+            kept = limits.f32_packs if like.dtype is torch.float32 else limits.packs
+            team_bits = _team_bits(span or width, kept, limits.threads)
+            segment = kept * _GPU_PACK << team_bits or _SEGMENT
+            threads, block = parts * -(-width // segment) << team_bits, max(THREADS, 1 << team_bits)
+            shape = Shape((min(-(-threads // block), _MOST_ROW_BLOCKS), 1, 1), (block, 1, 1))
         return [rows, width, parts, -(-rows // parts), team_bits], shape
 
 
@@ -164,9 +172,11 @@ def _repacking(writer: Writer, laid: Struct, packed: bytes) -> tuple[str, list[s
     return f"{writer.constant(pack)}({', '.join(words)})", conditions
 
 
-def _team_bits(columns: int) -> int:
-    """Enough threads to take these columns in one step, or else a whole block."""
-    return (min(-(-columns // _GPU_PACK), THREADS) - 1).bit_length()
+def _team_bits(columns: int, kept: int, most_threads: int) -> int:
+    """The fewest threads that hold these columns, since each then has the most loads in flight."""
+    packs = -(-columns // _GPU_PACK)
+    threads = max(-(-packs // (kept or 1)), min(packs, 8))  # 8 read a whole cache line
+    return (min(threads, most_threads) - 1).bit_length()
 
 
 def _shape(kernel: str, blocks: Any, threads: Any, shared_bytes: Any) -> Shape:

@@ -74,7 +74,8 @@ class HostLibrary:
 class DeviceLibrary:
     def __init__(self, module: Module, device: Device) -> None:
         self.module, self.image = module, module.image
-        self.most_blocks = _BLOCKS_FOR_A_CORE * (device.cores or 128)
+        self.cores = device.cores or 128
+        self.most_blocks = _BLOCKS_FOR_A_CORE * self.cores
 
     def stated_members(self, name: str) -> str:
         return ""

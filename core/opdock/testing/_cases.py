@@ -28,12 +28,13 @@ from opdock.ops._examples import (
     require_close,
     tensor_lists,
     values,
+    widths_for,
 )
 from opdock.ops._schema import Schema
 from opdock.ops._tensors import tensors_in
 
 # Rows enough for threads to share, of a width that fills no vector.
-_CHECKED_ROWS = (48, 1402)
+_CHECKED_ROWS, _CHECKED_WIDTH = 48, 1402
 
 
 def cases(name: str, device: torch.device, elements: int) -> Iterator[Case]:
@@ -104,8 +105,15 @@ def _form_cases(
 
 
 def check_form(op: str, form: Form, dtype: torch.dtype, device: torch.device) -> None:
+    for width in widths_for(device, _CHECKED_WIDTH):
+        check_form_at(op, form, _CHECKED_ROWS, width, dtype, device)
+
+
+def check_form_at(
+    op: str, form: Form, rows: int, width: int, dtype: torch.dtype, device: torch.device
+) -> None:
     with kernels_at_any_size():
-        call = Call(form, *_CHECKED_ROWS, dtype, device)
+        call = Call(form, rows, width, dtype, device)
         ours = call.both(form.ours)
     call.varied = [_exact(each).requires_grad_() for each in call.varied]
     call.fixed, call.grads = [*map(_exact, call.fixed)], [*map(_exact, call.grads)]
@@ -124,9 +132,8 @@ def _form_rivals(
     form: Form, rows: int, width: int, dtype: torch.dtype, device: torch.device
 ) -> Rivals:
     call = Call(form, rows, width, dtype, device)
-    # Inputs are read and their gradients written; results are written and their gradients read.
-    moved = 2 * sum(each.nbytes for each in (*call.varied, *call.grads))
-    return Rivals(partial(call.both, form.ours), partial(call.both, form.torch), moved)
+    moved = (int(times * call.varied[0].nbytes) for times in (form.reads, form.writes))
+    return Rivals(partial(call.both, form.ours), partial(call.both, form.torch), *moved)
 
 
 # An optimizer, against torch's in float64
@@ -180,9 +187,8 @@ def _contest_rivals(
             torch.nn.utils.clip_grad_norm_(params, clip)
         theirs().step()
 
-    return Rivals(
-        ours.step, torch_step, (contest.passes + bool(clip)) * sum(sizes) * dtype.itemsize
-    )
+    (reads, writes), size = contest.passes, sum(sizes) * dtype.itemsize
+    return Rivals(ours.step, torch_step, (reads + bool(clip)) * size, writes * size)
 
 
 def fastest(kind: Callable[..., Any], params: list[Tensor]) -> Any:
@@ -223,7 +229,8 @@ def _arguments_rivals(op: Definition, arguments: Sequence[Any]) -> Rivals:
     ours, theirs = (
         partial(_outcome, op, each, arguments) for each in (op.function, _reference_of(op))
     )
-    return Rivals(ours, theirs, sum(each.nbytes for each in (*tensors_in(arguments), *theirs())))
+    moved = (sum(x.nbytes for x in each) for each in (tensors_in(arguments), theirs()))
+    return Rivals(ours, theirs, *moved)
 
 
 def _reference_of(op: Definition) -> Callable[..., Any]:

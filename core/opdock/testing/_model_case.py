@@ -54,4 +54,4 @@ def _rivals(device: torch.device, tokens: int) -> Rivals:
     (ours, plain), batch = _twins(device, dropout=0.1), _batch(device, tokens)
     weights = sum(each.nbytes for each in plain.parameters())
     ours_step, torch_step = (partial(_both_passes, model, *batch) for model in (ours, plain))
-    return Rivals(ours_step, torch_step, 3 * weights + 3 * batch[0].nbytes)
+    return Rivals(ours_step, torch_step, 2 * (weights + batch[0].nbytes), weights + batch[0].nbytes)

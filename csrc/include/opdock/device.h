@@ -20,6 +20,9 @@ constexpr int kThreads = 256;
 
 #elif defined(__HIP__)
 
+#if !defined(OPDOCK_CODE_OBJECT)  // its version, which no compiler's own macro gives
+#define OPDOCK_CODE_OBJECT 0
+#endif
 #define OPDOCK_KERNEL_UP_TO(threads) \
   extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, threads))) void
 #define OPDOCK_KERNEL OPDOCK_KERNEL_UP_TO(1024)
@@ -31,7 +34,14 @@ namespace opdock {
 OPDOCK_INLINE int thread_index(int axis = 0) { return OPDOCK_AXIS(workitem_id); }
 OPDOCK_INLINE int thread_count(int axis = 0) { return OPDOCK_AXIS(workgroup_size); }
 OPDOCK_INLINE int block_index(int axis = 0) { return OPDOCK_AXIS(workgroup_id); }
+#if OPDOCK_CODE_OBJECT >= 5
+// The first of the hidden arguments. The grid's size is in the dispatch packet, which is slow to read.
+OPDOCK_INLINE int block_count(int axis = 0) {
+  return ((const __attribute__((address_space(4))) u32*)__builtin_amdgcn_implicitarg_ptr())[axis];
+}
+#else
 OPDOCK_INLINE int block_count(int axis = 0) { return OPDOCK_AXIS(grid_size) / u32(thread_count(axis)); }
+#endif
 OPDOCK_INLINE int warp_size() {
 #if defined(__GFX9__) || defined(__GFX8__)
   return 64;
@@ -105,12 +115,12 @@ OPDOCK_INLINE u16 to_f16(float x) {
 
 #endif
 
-// For blocks of kThreads, of which `blocks` fit in a multiprocessor. Left to choose that number,
-// NVIDIA's assembler spills a few registers to raise it.
+// For blocks of up to `threads`, of which `blocks` fit in a multiprocessor. Left to choose that
+// number, NVIDIA's assembler spills a few registers to raise it.
 #if defined(__CUDACC__) && !defined(__HIP__)
-#define OPDOCK_KERNEL_FITTING(blocks) OPDOCK_KERNEL __launch_bounds__(opdock::kThreads, blocks)
+#define OPDOCK_KERNEL_FITTING(threads, blocks) OPDOCK_KERNEL __launch_bounds__(threads, blocks)
 #else
-#define OPDOCK_KERNEL_FITTING(blocks) OPDOCK_KERNEL_UP_TO(opdock::kThreads)
+#define OPDOCK_KERNEL_FITTING(threads, blocks) OPDOCK_KERNEL_UP_TO(threads)
 #endif
 
 namespace opdock {
@@ -128,7 +138,7 @@ OPDOCK_INLINE i64 flat_block_index() {
 // block_count() for a kernel that always has kBlockThreads threads. It saves a division on AMD.
 template <int kBlockThreads>
 OPDOCK_INLINE int block_count() {
-#if defined(__HIP__)
+#if defined(__HIP__) && OPDOCK_CODE_OBJECT < 5
   return __builtin_amdgcn_grid_size_x() / kBlockThreads;
 #else
   return block_count(0);

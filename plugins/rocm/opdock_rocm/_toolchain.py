@@ -37,7 +37,8 @@ def opdock_recipes(sources: Sources, target: str) -> list[Recipe] | Unavailable:
             command = gpu.runtime_compile_command(
                 compiler, product="Code", source=source, output=_OUTPUT, preload=_comgr_of(compiler)
             )
-            command.append("-mcode-object-version=5")  # 6 does not load before ROCm 6.3
+            # 6 does not load before ROCm 6.3.
+            command += ["-mcode-object-version=5", "-DOPDOCK_CODE_OBJECT=5"]
         else:
             command = [compiler.path, *_CLANG_FLAGS, source, "-o", _OUTPUT]
         command += [f"--offload-arch={target}", *_FLAGS, "-MD", "-MF", "kernel.d"]

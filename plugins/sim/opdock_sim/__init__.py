@@ -4,14 +4,25 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
 
 import opdock
 from opdock import Capability, Detection, Device, Recipe, Sources, Toolchain, Unavailable, Usage
 from opdock_sim import _machine
 
+if TYPE_CHECKING:
+    from opdock_sim._traffic import Traffic
+
 OPDOCK_CONTRACT = 1
 
-__all__ = ["count_waits"]
+__all__ = ["count_traffic", "count_waits"]
+
+
+def count_traffic(cached: int = 0) -> "AbstractContextManager[Traffic]":
+    """Gives the bytes `read` and `written` by kernels, in tensors of more than `cached` bytes."""
+    from opdock_sim import _traffic
+
+    return _traffic.count(cached)
 
 
 def count_waits() -> AbstractContextManager[list[str]]:

@@ -6,8 +6,9 @@ import struct
 from typing import Any, NamedTuple
 
 from opdock import gpu
+from opdock_sim import _traffic
 
-_LAUNCH = struct.Struct("PPNP7q3iP")  # Launch in emulator/launch.h
+_LAUNCH = struct.Struct("PPNP7q3iPP")  # Launch in emulator/launch.h
 _REFUSED, _FAULTED = 1, 2  # Outcome, there
 
 
@@ -46,8 +47,8 @@ class EmulatorRuntime(gpu.Runtime):
         finder = _address(library.sim_find_allocation)
         shape = *launch.blocks, *launch.threads, launch.shared_bytes
         device = launch.device, machine.warp, machine.timeout
-        note_access = _address(library.sim_note_kernels_access)
-        packed = _LAUNCH.pack(kernel.address, *arguments, finder, *shape, *device, note_access)
+        notes = _address(library.sim_note_kernels_access), _address(_traffic.listener())
+        packed = _LAUNCH.pack(kernel.address, *arguments, finder, *shape, *device, *notes)
         reason = ctypes.create_string_buffer(512)
         outcome = kernel.run(packed, reason, len(reason))
         race = library.sim_take_kernels_race().decode()

@@ -110,5 +110,6 @@ def _rivals(
     return Rivals(
         partial(both_passes, attention, ours),
         partial(both_passes, torch.nn.functional.scaled_dot_product_attention, theirs),
-        8 * q.nbytes,
+        4 * q.nbytes,
+        4 * q.nbytes,
     )

@@ -106,5 +106,5 @@ def _rivals(
     decode: Callable[..., Tensor], drawer: Callable[[], Draw], bits: int, sizes: Sizes
 ) -> Rivals:
     ours, dense = (arguments(drawer(), sizes, [each]) for each in (bits, 0))
-    moved = ours[2].nbytes + sum(each.nbytes for each in ours[1]._tensors)
-    return Rivals(partial(decode, *ours), partial(reference, *dense), moved)
+    read = ours[2].nbytes + sum(each.nbytes for each in ours[1]._tensors)
+    return Rivals(partial(decode, *ours), partial(reference, *dense), read, ours[0].nbytes)

@@ -17,7 +17,7 @@ from opdock.ops._builtin._blocks import (
     widened,
 )
 from opdock.ops._definition import Definition, Gradient, Kernel
-from opdock.ops._examples import WIDTH, Draw, both_passes
+from opdock.ops._examples import Draw, over_rows
 from opdock.ops._launch import Launcher
 
 
@@ -74,9 +74,9 @@ def norm(name: str, centres: bool, operations: int, **more: Any) -> Definition:
         launch.rows(f"{kernel}_backward", eps, *matrices, like=x, parts=parts)
         return [grad_x, *totals(partial)]
 
-    def samples(draw: Draw) -> tuple[Sequence[Any], Sequence[Any]]:
-        x, other, weight = draw(3, WIDTH), draw(3, WIDTH), draw(WIDTH)
-        bias, sums = (draw(WIDTH), 2) if centres else (None, 1)
+    def samples(draw: Draw, width: int) -> tuple[Sequence[Any], Sequence[Any]]:
+        x, other, weight = draw(3, width), draw(3, width), draw(width)
+        bias, sums = (draw(width), 2) if centres else (None, 1)
         return (x, weight, bias, other, 0.01), (other, x, weight, None, 0.01, sums)
 
     def flops(each: int) -> Kernel:
@@ -91,7 +91,7 @@ def norm(name: str, centres: bool, operations: int, **more: Any) -> Definition:
         reference=reference,
         native=native,
         any_strides=True,
-        trial=both_passes(samples),
+        trial=over_rows(samples),
         flops=flops(operations),
         gradient=Gradient(_save, _gradients),
         backward=Definition(

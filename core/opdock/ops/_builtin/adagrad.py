@@ -98,7 +98,7 @@ OP = Definition(
         Contest(
             "Adagrad",
             torch.optim.Adagrad,
-            5,
+            (3, 2),
             {"lr": 0.25, "eps": 0.1, "weight_decay": 0.5, "initial_accumulator_value": 0.5},
         )
     ],

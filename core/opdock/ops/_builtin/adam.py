@@ -112,7 +112,9 @@ OP = Definition(
     native=_optimizer_op.native("opdock_adam", "4d2i"),
     entry_points=["opdock_adam"],
     trial=_optimizer_op.trial(AdamOptions(0.5, 0.5, 0.75, 0.25, 0.5, True, False), states=2),
-    examples=[Contest("AdamW", torch.optim.AdamW, 7, {"lr": 0.25, "eps": 1e-3}, also_clipped=True)],
+    examples=[
+        Contest("AdamW", torch.optim.AdamW, (4, 3), {"lr": 0.25, "eps": 1e-3}, also_clipped=True)
+    ],
     flops=_flops,
 )
 register(OP)

@@ -132,7 +132,8 @@ def _rivals(sizes: list[int], dtype: torch.dtype, device: torch.device) -> Rival
     params = parameters(sizes, dtype, device)
     ours = partial(adam_8bit, params, grads_of(params), *_first_state(params), weight_decay=0.01)
     theirs = torch.optim.AdamW(parameters(sizes, dtype, device), foreach=True)
-    return Rivals(ours, theirs.step, (3 * dtype.itemsize + 4) * sum(sizes))
+    weights, codes = dtype.itemsize * sum(sizes), 2 * sum(sizes)
+    return Rivals(ours, theirs.step, 2 * weights + codes, weights + codes)
 
 
 def _flops(out: Any, params: Sequence[Tensor], *tensors: Any, **options: Any) -> int:

@@ -20,7 +20,7 @@ from opdock.ops._builtin._blocks import (
 )
 from opdock.ops._definition import Definition, Gradient, Kernel
 from opdock.ops._dispatch import register
-from opdock.ops._examples import WIDTH, Draw, Form, both_passes
+from opdock.ops._examples import Draw, Form, over_rows
 from opdock.ops._launch import Launcher
 
 __all__ = ["bias_gelu"]
@@ -97,9 +97,9 @@ def _gradients(backward: Kernel, ctx: Any, grad: Tensor) -> Gradients:
     return (*found, None, None)[:3]
 
 
-def _samples(draw: Draw) -> tuple[Sequence[Any], Sequence[Any]]:
-    x, bias = draw(3, WIDTH), draw(WIDTH)
-    return (x, bias, "none"), (draw(3, WIDTH), x, bias, "tanh", True)
+def _samples(draw: Draw, width: int) -> tuple[Sequence[Any], Sequence[Any]]:
+    x, bias = draw(3, width), draw(width)
+    return (x, bias, "none"), (draw(3, width), x, bias, "tanh", True)
 
 
 def _arguments(draw: Draw, rows: int, width: int) -> tuple[list[Tensor], list[Tensor]]:
@@ -126,7 +126,7 @@ OP = Definition(
     any_strides=True,
     small=1 << 15,
     in_torch=_in_torch,
-    trial=both_passes(_samples),
+    trial=over_rows(_samples),
     examples=_FORMS,
     flops=lambda out, x, bias, _: (1 + (bias is not None)) * x.numel(),
     gradient=Gradient(_save, _gradients),

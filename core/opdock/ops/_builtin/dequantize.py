@@ -71,7 +71,7 @@ def _trial(kernel: Kernel, draw: Draw) -> list[Tensor]:
 
 def _rivals(x: Tensor, bits: int, symmetric: bool) -> Rivals:
     q = quantize(x, bits, GROUP, symmetric=symmetric)
-    return Rivals(partial(dequantize, q), partial(torch_dequantize, q), x.nbytes + q.nbytes)
+    return Rivals(partial(dequantize, q), partial(torch_dequantize, q), q.nbytes, x.nbytes)
 
 
 OP = Definition(

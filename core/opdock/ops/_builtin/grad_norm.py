@@ -110,7 +110,7 @@ def _check(dtype: torch.dtype, device: torch.device) -> None:
 def _rivals(sizes: list[int], dtype: torch.dtype, device: torch.device) -> Rivals:
     grads = grads_of(parameters(sizes, dtype, device))
     theirs = partial(torch.nn.utils.get_total_norm, grads)
-    return Rivals(partial(grad_norm, grads), theirs, sum(sizes) * dtype.itemsize)
+    return Rivals(partial(grad_norm, grads), theirs, sum(sizes) * dtype.itemsize, 0)
 
 
 OP = Definition(

@@ -161,7 +161,7 @@ OP = Definition(
     entry_points=["opdock_lamb", "opdock_lamb_measure"],
     trial=on_drawn_inputs(_trial),
     # No element can be written until the norms are known, so three tensors are read again.
-    examples=[Contest("Lamb", _foreach.Lamb, 10, {"lr": 0.25, "eps": 0.1})],
+    examples=[Contest("Lamb", _foreach.Lamb, (7, 3), {"lr": 0.25, "eps": 0.1})],
     flops=_flops,
 )
 register(OP)

@@ -76,6 +76,8 @@ _FORMS = (
         lambda x, residual, weight, bias: layer_norm(x, weight, bias, residual=residual),
         _after_sum,
         lambda draw, m, n: ((draw(m, n), draw(m, n), draw(n), draw(n)), ()),
+        reads=5,
+        writes=3,
     ),
 )
 

@@ -18,7 +18,7 @@ from opdock.ops._builtin._blocks import Gradients, Maybe, widened
 from opdock.ops._builtin._chunked_loss import Loss, in_chunks, whole_gradients, whole_losses
 from opdock.ops._definition import Definition, Gradient, Kernel
 from opdock.ops._dispatch import is_traced, register
-from opdock.ops._examples import WIDTH, Draw, Form, both_passes
+from opdock.ops._examples import Draw, Form, over_rows
 from opdock.ops._launch import Launcher
 
 __all__ = ["linear_cross_entropy"]
@@ -219,8 +219,8 @@ def _labels(draw: Draw, rows: int, classes: int) -> Tensor:
     return labels.index_fill(0, labels.new_tensor([1]), -100)
 
 
-def _samples(draw: Draw) -> tuple[Sequence[Any], Sequence[Any]]:
-    tensors = draw(5, 8), draw(WIDTH, 8), _labels(draw, 5, WIDTH), draw(WIDTH)
+def _samples(draw: Draw, width: int) -> tuple[Sequence[Any], Sequence[Any]]:
+    tensors = draw(5, 8), draw(width, 8), _labels(draw, 5, width), draw(width)
     grad = draw(5, dtype=torch.float32)
     return (*tensors, -100, 0.0, 0.0, 0), (grad, *tensors, -100, 0.1, 5.0, 7)
 
@@ -244,7 +244,7 @@ OP = Definition(
     fake=_fake,
     dtypes=_DTYPES,
     any_strides=True,
-    trial=both_passes(_samples),
+    trial=over_rows(_samples),
     examples=(Form("", linear_cross_entropy, _torchs, _arguments),),
     flops=lambda out, *arguments: _SOFTMAX * _logits(arguments),
     macs=lambda out, *arguments: _macs(arguments),

@@ -83,7 +83,9 @@ OP = Definition(
     entry_points=["opdock_lion"],
     trial=_optimizer_op.trial(LionOptions(0.5, 0.5, 0.75, 0.5), states=1),
     examples=[
-        Contest("Lion", _foreach.Lion, 5, {"lr": 0.25, "weight_decay": 0.5, "betas": (0.5, 0.75)})
+        Contest(
+            "Lion", _foreach.Lion, (3, 2), {"lr": 0.25, "weight_decay": 0.5, "betas": (0.5, 0.75)}
+        )
     ],
     flops=_flops,
 )

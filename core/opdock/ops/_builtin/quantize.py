@@ -97,7 +97,7 @@ def _trial(kernel: Kernel, draw: Draw) -> list[Tensor]:
 
 def _rivals(x: Tensor, bits: int, symmetric: bool) -> Rivals:
     ours = partial(quantize, x, bits, GROUP, symmetric=symmetric)
-    return Rivals(ours, partial(torch_quantize, x, bits, symmetric), x.nbytes + ours().nbytes)
+    return Rivals(ours, partial(torch_quantize, x, bits, symmetric), x.nbytes, ours().nbytes)
 
 
 OP = Definition(

@@ -256,8 +256,10 @@ def _rivals(
 ) -> Rivals:
     x, dense = values((inputs, side), dtype, device, 0), values((side, side), dtype, device, 1)
     weight = _packed(dense, bits, symmetric)
-    moved = 2 * x.nbytes + sum(each.nbytes for each in _tensors.tensors_in(weight))
-    return Rivals(partial(_run, x, *weight, None), partial(functional.linear, x, dense), moved)
+    read = x.nbytes + sum(each.nbytes for each in _tensors.tensors_in(weight))
+    return Rivals(
+        partial(_run, x, *weight, None), partial(functional.linear, x, dense), read, x.nbytes
+    )
 
 
 OP = Definition(

@@ -49,6 +49,8 @@ _FORMS = (
         lambda x, residual, weight: rms_norm(x, weight, residual=residual),
         _after_sum,
         lambda draw, m, n: ((draw(m, n), draw(m, n), draw(n)), ()),
+        reads=5,
+        writes=3,
     ),
 )
 

@@ -16,7 +16,7 @@ from opdock.ops._builtin._blocks import (
 )
 from opdock.ops._definition import Definition, Gradient, Kernel
 from opdock.ops._dispatch import register
-from opdock.ops._examples import WIDTH, Draw, Form, both_passes
+from opdock.ops._examples import Draw, Form, over_rows
 from opdock.ops._launch import Launcher
 
 __all__ = ["rotary_embedding"]
@@ -108,8 +108,8 @@ def _gradients(backward: Kernel, ctx: Any, grad: Tensor) -> Gradients:
     return grad_x, grad_cos.sum_to_size(cos.shape), grad_sin.sum_to_size(sin.shape), None
 
 
-def _samples(draw: Draw) -> tuple[Sequence[Any], Sequence[Any]]:
-    x, cos, sin = draw(2, 3, WIDTH), draw(3, WIDTH // 2), draw(3, WIDTH // 2)
+def _samples(draw: Draw, width: int) -> tuple[Sequence[Any], Sequence[Any]]:
+    x, cos, sin = draw(2, 3, width), draw(3, width // 2), draw(3, width // 2)
     return (x, cos, sin, False), (x, cos, sin, True)
 
 
@@ -130,12 +130,13 @@ def _arguments(draw: Draw, rows: int, width: int) -> tuple[list[Tensor], list[Te
 
 
 _FORMS = (
-    Form("", rotary_embedding, _in_halves, _arguments),
+    Form("", rotary_embedding, _in_halves, _arguments, reads=2),
     Form(
         "interleaved",
         lambda x, cos, sin: rotary_embedding(x, cos, sin, interleaved=True),
         _interleaved,
         _arguments,
+        reads=2,
     ),
 )
 
@@ -147,7 +148,7 @@ OP = Definition(
     reference=_reference,
     native=_native,
     any_strides=True,
-    trial=both_passes(_samples),
+    trial=over_rows(_samples),
     examples=_FORMS,
     flops=_flops,
     gradient=Gradient(_save, _gradients),

@@ -17,7 +17,7 @@ from opdock.ops._builtin._blocks import (
 )
 from opdock.ops._definition import Definition, Gradient, Kernel
 from opdock.ops._dispatch import register
-from opdock.ops._examples import WIDTH, Draw, Form, both_passes
+from opdock.ops._examples import Draw, Form, over_rows
 from opdock.ops._launch import Launcher
 
 __all__ = ["scaled_masked_softmax"]
@@ -105,9 +105,9 @@ def _gradients(backward: Kernel, ctx: Any, grad: Tensor) -> Gradients:
     return unscaled * ctx.scale, widened(unscaled).sum_to_size(ctx.mask_shape), None, None
 
 
-def _samples(draw: Draw) -> tuple[Sequence[Any], Sequence[Any]]:
-    x = draw(3, WIDTH)
-    return (x, draw(1, WIDTH), 0.5, True), (x, draw(3, WIDTH, positive=True), 0.5)
+def _samples(draw: Draw, width: int) -> tuple[Sequence[Any], Sequence[Any]]:
+    x = draw(3, width)
+    return (x, draw(1, width), 0.5, True), (x, draw(3, width, positive=True), 0.5)
 
 
 def _torchs(x: Tensor, mask: Tensor) -> Tensor:
@@ -132,6 +132,7 @@ _FORMS = (
         lambda x, _: scaled_masked_softmax(x, scale=_SCALE, causal=True),
         _torchs,
         _causal,
+        reads=1.5,
     ),
 )
 
@@ -144,7 +145,7 @@ OP = Definition(
     reference=_reference,
     native=_native,
     any_strides=True,
-    trial=both_passes(_samples),
+    trial=over_rows(_samples),
     examples=_FORMS,
     flops=_flops,
     gradient=Gradient(_save, _gradients),

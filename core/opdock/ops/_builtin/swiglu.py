@@ -11,7 +11,7 @@ from opdock.ops._builtin import _checks
 from opdock.ops._builtin._blocks import Gradients, Maybe, empty, result, widened
 from opdock.ops._definition import Definition, Gradient, Kernel
 from opdock.ops._dispatch import register
-from opdock.ops._examples import WIDTH, Draw, Form, both_passes
+from opdock.ops._examples import Draw, Form, over_rows
 from opdock.ops._launch import Launcher
 
 __all__ = ["swiglu"]
@@ -77,9 +77,9 @@ def _gradients(backward: Kernel, ctx: Any, grad: Tensor) -> Gradients:
     return (*backward(grad, *ctx.saved_tensors), None)[:2]
 
 
-def _samples(draw: Draw) -> tuple[Sequence[Any], Sequence[Any]]:
-    gate, up = draw(3, WIDTH), draw(3, WIDTH)
-    return (gate, up), (draw(3, WIDTH), gate, up)
+def _samples(draw: Draw, width: int) -> tuple[Sequence[Any], Sequence[Any]]:
+    gate, up = draw(3, width), draw(3, width)
+    return (gate, up), (draw(3, width), gate, up)
 
 
 def _torchs(gate: Tensor, up: Tensor) -> Tensor:
@@ -87,12 +87,14 @@ def _torchs(gate: Tensor, up: Tensor) -> Tensor:
 
 
 _FORMS = (
-    Form("", swiglu, _torchs, lambda draw, m, n: ((draw(m, n), draw(m, n)), ())),
+    Form("", swiglu, _torchs, lambda draw, m, n: ((draw(m, n), draw(m, n)), ()), reads=5, writes=3),
     Form(
         "halves",
         swiglu,
         lambda both: _torchs(*both.chunk(2, -1)),
         lambda draw, m, n: ((draw(m, 2 * n),), ()),
+        reads=2.5,
+        writes=1.5,
     ),
 )
 
@@ -105,7 +107,7 @@ OP = Definition(
     native=_native,
     any_strides=True,
     small=1 << 17,
-    trial=both_passes(_samples),
+    trial=over_rows(_samples),
     examples=_FORMS,
     flops=lambda out, *_: 2 * out.numel(),
     gradient=Gradient(_save, _gradients),

@@ -1,5 +1,6 @@
 // Writes the member types of a kernel's struct into the binary, as text that opdock.ops._arguments
 // finds in the file: "opdock.signature:KIND:ENTRY:LETTERS;". Bundles store it, so it never changes.
+// rows/gpu.h adds the kind "budget", which release 0.1 passes over.
 #pragma once
 
 #include "../types.h"

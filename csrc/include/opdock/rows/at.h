@@ -5,13 +5,20 @@
 
 namespace opdock {
 
+struct KeptLine;
+
 // The `count` elements from `column` on. The rest of the pack is its tail, which reads as 0 and is
 // never written.
 struct At {
   i64 column;
   int count;
+  bool is_whole = false;  // whether it is known to be a whole pack, at a multiple of kPack
+  int slot = -1;          // which of a GPU thread's kept packs it is
 
   OPDOCK_INLINE Pack load(Line line) const;
+#if OPDOCK_GPU
+  OPDOCK_INLINE Pack load(const KeptLine& kept) const;
+#endif
   OPDOCK_INLINE void store(Line line, const Pack& pack) const;
 
   // The tail reads as `tail`.

@@ -20,6 +20,8 @@ struct Row {
   i64 part, begin, end;  // this worker has the columns [begin, end)
   bool opens_part;       // whether it is its part's first row
 
+  static constexpr bool is_aligned = false;
+
   // True for one caller in each row, which may store the row's single results.
   OPDOCK_INLINE bool is_leader() const { return begin == 0; }
 
@@ -46,6 +48,9 @@ struct Row {
     return across_lanes(fold(pack, Larger{}), Larger{});
   }
 
+  // The processor's cache keeps it.
+  OPDOCK_INLINE Line keep(Line line, i64 = 0) const { return line; }
+
   OPDOCK_INLINE bool caches(At at) const { return at.column < RowCache::kColumns; }
 
   // Sums down the columns of this row's part, in fp32.
@@ -70,7 +75,7 @@ inline void prepare_result(Matrix* result, const Grid& grid) {
   const i64 bytes = (grid.rows - 1) * result->bytes_apart + grid.width * size_of(dtype);
   prefer_huge_pages(result->data, bytes);
   // 16-bit results are bound by arithmetic, and gain nothing from bypassing the cache.
-  result->streams = dtype == DType::f32 && bytes >= 8 << 20;
+  result->flags = dtype == DType::f32 && bytes >= 8 << 20 ? kStreams : 0;
 }
 
 // The first is chosen if the kernel has `results()`.

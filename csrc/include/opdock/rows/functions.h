@@ -34,8 +34,23 @@ OPDOCK_INLINE Pack sqrt(const Pack& x) {
   return map([](Floats z) { return square_root(z); }, x);
 }
 
-// exp for x of at most 88, or NaN. The fit is good to 1e-7. Results below 2e-38 become 0.
+// a / b, for b of at least 1.
+template <class A>
+OPDOCK_INLINE Pack fast_quotient(const A& a, const Pack& b) {
+#if OPDOCK_GPU
+  return a * map([](float z) { return reciprocal(z); }, b);
+#else
+  return a / b;
+#endif
+}
+
+// exp for x of at most 88, or NaN. Results below 2e-38 become 0.
 OPDOCK_INLINE Pack fast_exp(const Pack& x) {
+#if OPDOCK_GPU
+  const Pack power = x * 1.44269504f, near = map([](float z) { return two_to_the(z); }, power);
+  const Pack rest = mad(power, 1.90465432e-9f, mad(power, -0.693147182f, x));  // what `power` lost to rounding
+  return where_less(x, -87.0f, 0.0f, mad(near, rest, near));
+#else
   // Adding 1.5 * 2^23 rounds to a whole number, and adding 127 makes that an exponent field.
   constexpr float kShift = 12582912.0f + 127.0f;
   const Pack shifted = mad(x, 1.44269504f, kShift), power = shifted - kShift;
@@ -45,6 +60,7 @@ OPDOCK_INLINE Pack fast_exp(const Pack& x) {
   const Pack near_one = polynomial(rest, 1.0f, 0.999999707f, 0.499991495f, 0.166676362f,
                                    0.0418979366f, 0.00829031584f);
   return where_less(x, -87.0f, 0.0f, near_one * two_to_power);
+#endif
 }
 
 // Above 88 it is e * exp(x - 1), which overflows where exp does.
@@ -69,7 +85,7 @@ OPDOCK_INLINE Pack log(const Pack& x) {
 
 // Taylor's series near 0, where 1 - t would lose digits.
 OPDOCK_INLINE Pack tanh(const Pack& x) {
-  const Pack t = fast_exp(minus_abs(x) * 2.0f), far = (1.0f - t) / (1.0f + t);
+  const Pack t = fast_exp(minus_abs(x) * 2.0f), far = fast_quotient(1.0f - t, 1.0f + t);
   const Pack near = x * polynomial(x * x, 1.0f, -1.0f / 3, 2.0f / 15, -17.0f / 315, 62.0f / 2835, -1382.0f / 155925);
   return where_less(abs(x), 0.4f, near, where_less(x, 0.0f, -far, far));
 }
@@ -81,12 +97,12 @@ struct Curve {
 
 OPDOCK_INLINE Curve sigmoid(const Pack& x) {
   const Pack small = fast_exp(minus_abs(x));
-  const Pack upper = 1.0f / (small + 1.0f), lower = small * upper;
+  const Pack upper = fast_quotient(1.0f, small + 1.0f), lower = small * upper;
   return {where_less(x, 0.0f, lower, upper), lower * upper};
 }
 
 OPDOCK_INLINE Curve normal_cdf(const Pack& x) {
-  const Pack t = 1.0f / mad(minus_abs(x), -0.3f, 1.0f);
+  const Pack t = fast_quotient(1.0f, mad(minus_abs(x), -0.3f, 1.0f));
   const Pack bell = fast_exp(x * x * -0.5f);
   const Pack ratio = polynomial(t, 0.119624548f, 0.120826203f, 0.0994657454f, 0.130030405f,
                                 -0.056445974f, 0.209341973f, -0.1589312f, 0.0360882392f);

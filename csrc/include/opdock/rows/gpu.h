@@ -1,44 +1,51 @@
 // Runs a row kernel on a GPU. cpu.h has the same Row and RowCache.
 //
-// A team of 1 to kThreads threads shares a row. A team that has no row left runs an empty one, so
+// A team of threads, up to a whole block, shares a row. A team that has no row left runs an empty one, so
 // that every thread of the block reaches each shuffle and barrier.
 #pragma once
 
 #include "../reduce.h"
 #include "gpu_at.h"
+#include "gpu_tensors.h"
 
 namespace opdock {
 
-// Keeps a thread's first pack of a row in registers from one pass to the next.
+// Keeps a thread's packs of a row in registers from one pass to the next. Unused ones cost nothing.
 struct RowCache {
-  Pack first;
+  Pack packs[kMostKeptPacks];
 
-  OPDOCK_INLINE Pack& operator[](At) { return first; }
+  OPDOCK_INLINE Pack& operator[](At at) { return packs[at.slot < 0 ? 0 : at.slot]; }
 };
 
 struct Row {
   i64 index, width;
   i64 part, begin, end;  // this team has the columns [begin, end); an empty row ends at 0
-  bool opens_part;       // whether it is its part's first row
-  int team;              // the number of threads
+  bool opens_part, closes_part;  // whether it is its part's first row, and its last
+  int team, member;              // the number of threads, and this one's place among them
+  // The compiler knows these two.
+  bool is_aligned;  // whether the kernel's tensors are as its `describe` asks
+  int kept;         // if not 0, a thread has at most this many packs, and keeps them all
+  RowCache* sums;   // down the columns of the part so far
 
   // True for one caller in each row, which may store the row's single results.
-  OPDOCK_INLINE bool is_leader() const { return begin == 0 && end && (thread_index() & (team - 1)) == 0; }
+  OPDOCK_INLINE bool is_leader() const { return begin == 0 && end && member == 0; }
 
   template <class Body>
   OPDOCK_INLINE void each(const Body& body) const {
-    walk(begin, end, end, body);
+    is_aligned ? walk_aligned(end, body) : walk(begin, end, end, body);
   }
 
   // The packs that start before this column.
   template <class Body>
   OPDOCK_INLINE void each_before(i64 column, const Body& body) const {
-    walk(0, column < end ? column : end, end, body);
+    const i64 stop = column < end ? column : end;
+    is_aligned ? walk_aligned(stop, body) : walk(0, stop, end, body);
   }
 
   // As if the row had this many columns.
   template <class Body>
   OPDOCK_INLINE void each_of(i64 columns, const Body& body) const {
+    columns = afresh(columns);
     walk(0, end ? columns : 0, columns, body);
   }
 
@@ -50,46 +57,166 @@ struct Row {
     return team_reduce(fold(pack, Larger{}), team, Larger{});
   }
 
-  OPDOCK_INLINE bool caches(At at) const { return at.column < team * kPack; }
+  // Starts the loads of all of this thread's packs that begin before the column `stop`.
+  OPDOCK_INLINE KeptLine keep(Line line, i64 stop = ~0ull >> 1) const {
+    KeptLine result;
+    result.line = line;
+    const int left = columns_left(stop < end ? stop : end);
+    OPDOCK_UNROLL for (int slot = 0; slot < kMostKeptPacks; ++slot)
+      if (slot < kept && line.is_aligned && line.data && slot * kRun < left)
+        result.packs[slot] = fetch<kPack>(line.data, first_column() + slot * kRun, line.dtype);
+    return result;
+  }
+
+  OPDOCK_INLINE bool caches(At at) const { return kept ? at.slot >= 0 : at.column < team * kPack; }
 
   // Sums down the columns of this row's part, in fp32. A column always has the same thread.
-  OPDOCK_INLINE void add_to_column_sums(const Matrix& sums, At at, const Pack& pack) const {
-    const Line line{sums[part].data, DType::f32};
-    at.store(line, opens_part ? pack : pack + at.load(line));
+  OPDOCK_INLINE void add_to_column_sums(const Matrix& matrix, At at, const Pack& pack) const {
+    Line line = matrix[u32(part)];
+    line.dtype = DType::f32;
+    if (at.slot >= 0 && matrix.flags & (kFirstSums | kSecondSums)) {
+      const Pack total = sums[(matrix.flags & kSecondSums) != 0][at] += pack;
+      if (closes_part) at.store(line, total);
+    } else {
+      at.store(line, opens_part ? pack : pack + at.load(line));
+    }
   }
 
  private:
+  // Each 8 threads take `kept` runs that lie side by side, so a thread's packs are at constant offsets.
+  static constexpr int kRun = 8 * kPack;
+  OPDOCK_INLINE i64 first_column() const {
+    return begin + u32((kept ? (member & ~7) * kept + (member & 7) : member) * kPack);
+  }
+  OPDOCK_INLINE int columns_left(i64 stop) const { return stop > first_column() ? int(stop - first_column()) : 0; }
+
+  template <class Body>
+  OPDOCK_INLINE void walk_aligned(i64 stop, const Body& body) const {
+    if (kept) {
+      const int left = columns_left(stop);
+      OPDOCK_UNROLL for (int slot = 0; slot < kMostKeptPacks; ++slot)
+        if (slot < kept && slot * kRun < left) body(At{first_column() + slot * kRun, kPack, true, slot});
+    } else {
+      OPDOCK_NO_UNROLL for (i64 column = first_column(); column < stop; column += team * kPack)
+        body(At{column, kPack, true});
+    }
+  }
+
   template <class Body>
   OPDOCK_INLINE void walk(i64 column, i64 stop, i64 end, const Body& body) const {
-    column += (thread_index() & (team - 1)) * kPack;
+    column += member * kPack;
     OPDOCK_NO_UNROLL for (; column < stop; column += team * kPack)
       body(At{column, end - column < kPack ? int(end - column) : kPack});
   }
 };
 
-template <class Arguments>
-OPDOCK_INLINE void run_rows(const RowsLaunch<Arguments>& launch) {
-  Grid grid = launch.grid;
+template <bool kIsAligned, int kKept, class Arguments>
+OPDOCK_INLINE void run_items(Grid grid, const Arguments& arguments) {
+  constexpr bool kSplits = SplitsRows<Arguments>::value;
+  const i64 width = grid.width;
   grid.rows = per_thread(grid.rows), grid.width = per_thread(grid.width);
-  grid.parts = per_thread(grid.parts), grid.rows_in_part = per_thread(grid.rows_in_part);
-  const int bits = per_thread(int(grid.team_bits)), teams = kThreads >> bits;
-  const i64 segments = SplitsRows<Arguments>::value ? (grid.width + kSegment - 1) / kSegment : 1;
-  const i64 stride = i64(block_count<kThreads>()) * teams;
-  for (i64 lead = i64(block_index()) * teams; lead < grid.parts * segments; lead += stride) {
-    const i64 item = lead + (thread_index() >> bits);
-    const i64 part = segments == 1 ? item : Nest::quotient(item, segments);
-    const i64 begin = (item - part * segments) * kSegment;
-    const i64 end = segments == 1 || begin + kSegment > grid.width ? grid.width : begin + kSegment;
-    OPDOCK_NO_UNROLL for (i64 turn = 0; turn < grid.rows_in_part; ++turn) {
-      const i64 row = part * grid.rows_in_part + turn;
-      const bool is_real = row < grid.rows;
-      launch.arguments(Row{is_real ? row : 0, launch.grid.width, part, begin, is_real ? end : 0, turn == 0, 1 << bits});
+  const int bits = int(grid.team_bits), teams = 1 << bits < kThreads ? kThreads >> bits : 1;
+  const int segment_bits = kKept ? bits + 3 + kKept / 2 : 14;
+  static_assert(kPack == 1 << 3 && kSegment == 1 << 14 && kKept != 3, "a thread keeps 0, 1, 2 or 4 packs");
+  const i64 segments = kSplits ? ((grid.width - 1) >> segment_bits) + 1 : 1;
+  const u32 blocks = block_count();
+  OPDOCK_NO_UNROLL for (u32 block = block_index(); i64(block) * teams < grid.parts * segments; block += blocks) {
+    const i64 item = i64(block) * teams + (thread_index() >> bits);
+    const i64 split_part = segments == 1 ? item : Nest::quotient(item, segments);
+    const i64 begin = (item - split_part * segments) << segment_bits, next = begin + (1 << segment_bits);
+    const i64 end = kSplits && next < grid.width ? next : grid.width;
+    RowCache sums[2] = {};
+    OPDOCK_NO_UNROLL for (int left = int(grid.rows_in_part); left > 0; --left) {
+      const int thread = afresh(thread_index()), team = 1 << afresh(bits);
+      const i64 part = kSplits ? split_part : i64(afresh(block)) * teams + (thread >> bits);
+      const i64 row = (part + 1) * grid.rows_in_part - left;
+      const bool is_real = row < grid.rows, is_first = left == int(grid.rows_in_part);
+      arguments(Row{is_real ? row : 0, afresh(width),
+                    part, kSplits ? begin : 0, is_real ? end : 0, is_first,
+                    left == 1 || row + 1 == grid.rows, team, thread & (team - 1), kIsAligned, kKept, sums});
     }
   }
 }
 
+// AMD's compiler would hold every form's arguments in scalar registers from the kernel's start.
+template <class Launch>
+OPDOCK_INLINE Launch read_again(const Launch& launch) {
+#if defined(__HIP__)
+  auto* words = (const __attribute__((address_space(4))) u64*)__builtin_amdgcn_kernarg_segment_ptr();
+  asm volatile("" : "+s"(words));
+  Launch copy = launch;
+  __builtin_memcpy(&copy, words, sizeof copy);
+  return copy;
+#else
+  return launch;
+#endif
+}
+
+template <class Arguments>
+OPDOCK_INLINE constexpr int packs_kept(DType dtype) {
+  return dtype == DType::f32 ? BudgetOf<Arguments>::value.f32_packs : BudgetOf<Arguments>::value.packs;
+}
+
+// The dtype of the kernel's tensors, if they are as it describes them and its registers hold a row.
+constexpr DType kAnyType = DType(3);
+template <class Arguments>
+OPDOCK_INLINE DType form_of(const Grid& grid, Arguments arguments) {
+  TensorCheck check;
+  arguments.describe(check);
+  constexpr int kWide = packs_kept<Arguments>(DType::f32), kNarrow = packs_kept<Arguments>(DType::bf16);
+  const int kept = check.dtype == DType::f32 ? kWide : kNarrow;
+  const bool has_runs = grid.team_bits >= 3, is_split = has_runs && SplitsRows<Arguments>::value;
+  const bool fits = !kept || is_split || grid.width <= i64(has_runs ? kept * kPack : kPack) << grid.team_bits;
+  return check.passes && fits && grid.width % kPack == 0 ? check.dtype : kAnyType;
+}
+
+template <DType kType, class Arguments>
+OPDOCK_INLINE void run_if(DType form, const RowsLaunch<Arguments>& launch) {
+  if (opaque(form) != kType) return;
+  auto [grid, arguments] = read_again(launch);
+  if constexpr (kType == kAnyType) {
+    run_items<false, 0>(grid, arguments);
+  } else {
+    static_assert(packs_kept<Arguments>(kType) <= kMostKeptPacks, "a thread keeps 0, 1, 2 or 4 packs");
+    const TensorFacts facts{kType};
+    arguments.describe(facts);
+    run_items<true, packs_kept<Arguments>(kType)>(grid, arguments);
+  }
+#if defined(__HIP__)
+  __builtin_amdgcn_endpgm();  // so that nothing is held for the other forms
+#endif
+}
+
+template <class Arguments>
+OPDOCK_INLINE void run_rows(const RowsLaunch<Arguments>& launch) {
+  if constexpr (IsDescribed<Arguments>::value) {
+    const DType form = form_of(launch.grid, launch.arguments);
+    run_if<DType::f32>(form, launch), run_if<DType::bf16>(form, launch), run_if<DType::f16>(form, launch);
+    run_if<kAnyType>(form, launch);
+  } else {
+    run_items<false, 0>(launch.grid, launch.arguments);
+  }
+}
+
+// The host sizes teams and blocks by this record. Its letters count from 'a'.
+template <class Arguments, int kHead>
+OPDOCK_INLINE constexpr signature::Text<kHead + 3> budget_text(const char (&head)[kHead]) {
+  constexpr Budget budget = BudgetOf<Arguments>::value;
+  static_assert(budget.threads == 256 || budget.threads == 512 || budget.threads == 1024,
+                "a Budget has 256, 512 or 1024 threads");
+  signature::Text<kHead + 3> text{};
+  const int tail[] = {'a' + budget.packs, 'a' + budget.f32_packs, 'a' + budget.threads / kThreads, ';'};
+  for (int i = 0; i < kHead + 3; ++i) text.chars[i] = i < kHead - 1 ? head[i] : char(tail[i - kHead + 1]);
+  return text;
+}
+
 }  // namespace opdock
 
-#define OPDOCK_ROWS(name, ...)                \
-  OPDOCK_SIGNATURE("rows", name, __VA_ARGS__) \
-  OPDOCK_KERNEL_FITTING(3) name(const opdock::RowsLaunch<__VA_ARGS__> launch) { opdock::run_rows(launch); }
+#define OPDOCK_ROWS(name, ...)                                                                                    \
+  OPDOCK_SIGNATURE("rows", name, __VA_ARGS__)                                                                     \
+  extern "C" {                                                                                                    \
+  OPDOCK_KEPT auto opdock_budget_##name = opdock::budget_text<__VA_ARGS__>("opdock.signature:budget:" #name ":"); \
+  }                                                                                                               \
+  OPDOCK_KERNEL_FITTING((opdock::BudgetOf<__VA_ARGS__>::value.threads),                                           \
+                        (opdock::BudgetOf<__VA_ARGS__>::value.blocks))                                            \
+  name(const opdock::RowsLaunch<__VA_ARGS__> launch) { opdock::run_rows(launch); }

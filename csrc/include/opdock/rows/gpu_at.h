@@ -11,20 +11,48 @@ namespace opdock {
 OPDOCK_INLINE DType opaque(DType dtype) {
   int number = int(dtype);
 #if defined(__HIP__)
-  asm volatile("" : "+s"(number));
+  if (!__builtin_constant_p(number)) asm volatile("" : "+s"(number));
 #endif
   return DType(number);
 }
 
+// The same value. What follows from it is computed here, and not kept in registers from before a loop.
+OPDOCK_INLINE u32 afresh(u32 x) {
+#if defined(__HIP__)
+  asm volatile("" : "+v"(x));
+#elif !defined(OPDOCK_DEVICE_HEADER)
+  asm volatile("" : "+r"(x));
+#endif
+  return x;
+}
+OPDOCK_INLINE int afresh(int x) { return int(afresh(u32(x))); }
+OPDOCK_INLINE i64 afresh(i64 x) { return (x & ~i64(~0u)) | afresh(u32(x)); }
+
 OPDOCK_INLINE bool is_whole_and_aligned(At at, const char* data, int alignment) {
   return at.count == kPack && u64(data) % alignment == 0;
+}
+
+// A line whose packs a thread has already fetched, where the kernel runs on aligned tensors.
+struct KeptLine {
+  Line line;
+  Fetched<kPack> packs[kMostKeptPacks];
+};
+
+OPDOCK_INLINE Pack At::load(const KeptLine& kept) const {
+  if (slot < 0 || !kept.line.is_aligned) return load(kept.line);
+  Pack pack;
+  Fetched<kPack> bits = kept.packs[slot];
+  if (Quad& q = bits.quads[0]; kept.line.dtype != DType::f32)  // or they would be kept as floats, in twice the room
+    q = {afresh(q.x), afresh(q.y), afresh(q.z), afresh(q.w)};
+  widen(bits, kept.line.dtype, pack.vectors);
+  return pack;
 }
 
 OPDOCK_INLINE Pack At::load(Line line) const {
   line.dtype = opaque(line.dtype);
   const char* data = line.data + column * size_of(line.dtype);
   Pack pack = filled(0);
-  if (is_whole_and_aligned(*this, data, 16)) {
+  if ((is_whole && line.is_aligned) || is_whole_and_aligned(*this, data, 16)) {
     opdock::load(data, 0, line.dtype, pack.vectors);
     return pack;
   }
@@ -42,7 +70,8 @@ OPDOCK_INLINE void At::store(Line line, const Pack& values) const {
   Pack pack = values;
   line.dtype = opaque(line.dtype);
   char* data = line.data + column * size_of(line.dtype);
-  if (is_whole_and_aligned(*this, data, 16)) return opdock::store(data, 0, line.dtype, pack.vectors);
+  if ((is_whole && line.is_aligned) || is_whole_and_aligned(*this, data, 16))
+    return opdock::store(data, 0, line.dtype, pack.vectors);
   OPDOCK_NO_UNROLL for (int done = 0; done < count; ++done) {
     const float one[1] = {pack.vectors[0]};
     opdock::store(data, done, line.dtype, one);
@@ -55,7 +84,7 @@ OPDOCK_INLINE Pack At::store_sum(Line line, const Pack& a, const Pack& b) const 
   store(line, sum);
   const DType dtype = opaque(line.dtype);
   if (dtype == DType::f32) return sum;
-  return map([dtype](float x) { return from_bits(to_bits(x, dtype), dtype); }, sum);
+  return map([dtype](float x) { return from_bits(to_pair(x, 0, dtype), dtype); }, sum);
 }
 
 OPDOCK_INLINE Pack At::fill_tail(Pack pack, float other, i64 end) const {

@@ -30,11 +30,30 @@ struct SplitsRows<Arguments, decltype(void(Arguments::kSplitsRows))> {
   static constexpr bool value = Arguments::kSplitsRows;
 };
 
+// How a kernel uses a GPU's registers, if it declares `static constexpr Budget kBudget`.
+struct Budget {
+  int packs = 0, f32_packs = 0;  // of a row, which each thread keeps; for 16-bit tensors and for fp32
+  int threads = 256;             // the most in a block, and so in a team
+  int blocks = 3;                // of that size, that must fit in one multiprocessor
+};
+constexpr int kMostKeptPacks = 4;
+
+template <class Arguments, class = void>
+struct BudgetOf { static constexpr Budget value{}; };
+template <class Arguments>
+struct BudgetOf<Arguments, decltype(void(Arguments::kBudget))> {
+  static constexpr Budget value = Arguments::kBudget;
+};
+
+// What a kernel has found out about a tensor. The host sends none of these.
+enum TensorFlag { kStreams = 1, kAligned = 2, kFirstSums = 4, kSecondSums = 8 };
+
 // The memory of one row of a tensor. A mask's dtype may also be kBool.
 struct Line {
   char* data;
   DType dtype;
-  bool streams = false;  // whether stores should bypass the cache
+  bool streams = false;     // whether stores should bypass the cache
+  bool is_aligned = false;  // whether it is known to start at a multiple of 16 bytes
 
   OPDOCK_INLINE float operator[](i64 column) const { return load_float(data, column, dtype); }
 };
@@ -43,12 +62,12 @@ constexpr DType kBool = DType(3);
 // A tensor whose rows are evenly spaced. It is false if None was passed.
 struct Matrix {
   char* data;
-  i32 dtype, streams;
+  i32 dtype, flags;
   i64 bytes_apart;
 
   OPDOCK_INLINE explicit operator bool() const { return data; }
   OPDOCK_INLINE Line operator[](i64 row) const {
-    return {data + row * per_thread(bytes_apart), DType(dtype), streams != 0};
+    return {data + row * per_thread(bytes_apart), DType(dtype), (flags & kStreams) != 0, (flags & kAligned) != 0};
   }
 };
 
@@ -79,7 +98,7 @@ struct Nest {
 // A tensor whose rows are transposed or broadcast.
 struct Strided {
   char* data;
-  i64 dtype;
+  i32 dtype, flags;
   Place bytes_apart;
 
   OPDOCK_INLINE explicit operator bool() const { return data; }
@@ -87,7 +106,7 @@ struct Strided {
     const i64 offset = at.outer * per_thread(bytes_apart.outer) +
                        at.middle * per_thread(bytes_apart.middle) +
                        at.inner * per_thread(bytes_apart.inner);
-    return {data + offset, DType(dtype)};
+    return {data + offset, DType(dtype), false, (flags & kAligned) != 0};
   }
 };
 

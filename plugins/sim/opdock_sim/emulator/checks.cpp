@@ -45,6 +45,7 @@ int segments;
 // The allocations that the kernel was given.
 struct Tensor : Range {
   const char* lowest[2];  // that it has read, and written. Atomics count as reads: they do not race with each other.
+  uint64_t traffic[2];    // the bytes read and written; complete only if the launch asks for them
 };
 Tensor* tensors;
 size_t tensor_count, tensor_room;
@@ -73,13 +74,16 @@ int note_segments(dl_phdr_info* library, size_t, void*) {
 void add_tensor(Range range) {
   if (tensor_count == tensor_room)
     tensors = static_cast<Tensor*>(realloc(tensors, (tensor_room = 2 * tensor_room + 64) * sizeof(Tensor)));
-  tensors[tensor_count++] = {range, {}};
+  tensors[tensor_count++] = {range, {}, {}};
 }
 
 // Returns the part of the tensor in which another such access would be no news.
-Range note_lowest(Tensor& tensor, const char* address, Kind kind) {
+Range note_in(Tensor& tensor, const char* address, size_t bytes, Kind kind, Range last) {
+  if (kind == kRead && last.begin == address) bytes = 0;  // a broadcast: the last thread here read it too
+  tensor.traffic[0] += kind == kWrite ? 0 : bytes, tensor.traffic[1] += kind == kRead ? 0 : bytes;
   const char*& lowest = tensor.lowest[kind == kWrite];
   if (!lowest || address < lowest) lowest = address;
+  if (launch.note_traffic) return {address, 0};
   return {lowest, size_t(tensor.begin + tensor.bytes - lowest)};
 }
 
@@ -157,16 +161,16 @@ void check_shared(const char* address, size_t bytes, Kind kind) {
 }
 
 // Returns the range of global memory that allows the access.
-Range check_global(const char* address, size_t bytes, Kind kind) {
+Range check_global(const char* address, size_t bytes, Kind kind, Range last) {
   for (int i = 0; i < segments; ++i)
     if (code[i].holds(address, bytes) && (kind == kRead || is_writable[i])) return code[i];
   for (size_t i = 0; i < tensor_count; ++i)
-    if (tensors[i].holds(address, bytes)) return note_lowest(tensors[i], address, kind);
+    if (tensors[i].holds(address, bytes)) return note_in(tensors[i], address, bytes, kind, last);
   Range other;
   if (!launch.find_allocation(address, launch.device, &other) || !other.holds(address, bytes) || !is_reachable(other))
     fail_as_stray(address, bytes, kind);
   add_tensor(other);
-  return note_lowest(tensors[tensor_count - 1], address, kind);
+  return note_in(tensors[tensor_count - 1], address, bytes, kind, last);
 }
 
 __attribute__((noinline)) void check_in_full(const char* address, size_t bytes, Kind kind, size_t alignment, Range& hit) {
@@ -179,7 +183,7 @@ __attribute__((noinline)) void check_in_full(const char* address, size_t bytes, 
   }
   if (uintptr_t(address) % alignment) fail("%s %zu bytes at a misaligned address, %p", kVerbs[kind], bytes, address);
   if (shared.holds(address, bytes)) check_shared(address, bytes, kind);
-  else if (bytes) hit = check_global(address, bytes, kind);
+  else if (bytes) hit = check_global(address, bytes, kind, hit);
 }
 
 inline __attribute__((always_inline)) void check(const void* address, size_t bytes, Kind kind, size_t alignment = 1) {
@@ -209,6 +213,8 @@ void end_launch() {
   for (size_t i = 0; launch.note_access && i < tensor_count; ++i)
     for (const bool is_write : {false, true})
       if (const char* address = tensors[i].lowest[is_write]) launch.note_access(address, launch.device, is_write);
+  for (const Tensor* each = tensors; launch.note_traffic && each < tensors + tensor_count; ++each)
+    launch.note_traffic(each->bytes, each->traffic[0], each->traffic[1]);
 }
 
 // Shared memory starts as garbage, and never as what the last block left.

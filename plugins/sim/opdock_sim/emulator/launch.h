@@ -28,6 +28,8 @@ struct Launch {
   int timeout;  // seconds, for one block
   // If given, it is told afterwards of some bytes that the kernel read or wrote in each allocation.
   void (*note_access)(const char* address, int device, bool is_write);
+  // If given, it is told afterwards how many bytes the kernel read and wrote in each allocation.
+  void (*note_traffic)(size_t bytes, uint64_t read, uint64_t written);
 };
 
 enum class Outcome { finished, refused, faulted };
