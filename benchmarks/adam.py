@@ -135,7 +135,7 @@ def step() -> None:
         (clipped, 1.5, None),
     ):
         case.check()
-        ours, fused, _ = case.prepare()
+        ours, fused, *_ = case.prepare()
         peers = {"torch": fused}
         if sizes:
             params = parameters(sizes, torch.float32, cpu)

@@ -25,7 +25,7 @@ def optimizer(name: str, traffic: str) -> None:
     for elements in (USUAL, 10 * USUAL):
         case = next(cases(name, CPU, elements))
         case.check()
-        ours, theirs, _ = case.prepare()
+        ours, theirs, *_ = case.prepare()
         beside_torch = race({"opdock": ours, "torch": theirs}, rounds=3)
         timings = race({"opdock": ours, "streaming": streamer(traffic, elements)}, rounds=21)
         seconds = {each: timings.seconds(each) for each in ("opdock", "streaming")}
@@ -33,7 +33,7 @@ def optimizer(name: str, traffic: str) -> None:
         verdict += f"; {beside_torch.ratio('torch', to='opdock'):.2f}x torch"
         show(f"{name}, {case.title}", seconds, verdict)
     *_, many = cases(name, CPU, 64 << 20)
-    ours, theirs, _ = many.prepare()
+    ours, theirs, *_ = many.prepare()
     timings = race({"opdock": ours, "torch": theirs}, rounds=21)
     seconds = {each: timings.seconds(each) for each in ("opdock", "torch")}
     show(f"{name}, {many.title}", seconds, against(timings.ratio("torch", to="opdock"), 2))

@@ -16,7 +16,6 @@ class Traffic:
 _counts: dict[object, tuple[Traffic, int]] = {}
 
 
-@ctypes.CFUNCTYPE(None, ctypes.c_size_t, ctypes.c_uint64, ctypes.c_uint64)
 def _note(size: int, read: int, written: int) -> None:
     for traffic, cached in [*_counts.values()]:
         if size > cached:
@@ -24,9 +23,12 @@ def _note(size: int, read: int, written: int) -> None:
             traffic.written += written
 
 
+_LISTENER = ctypes.CFUNCTYPE(None, ctypes.c_size_t, ctypes.c_uint64, ctypes.c_uint64)(_note)
+
+
 def listener() -> Any:
     """None while nothing counts, since counting slows the emulator."""
-    return _note if _counts else None
+    return _LISTENER if _counts else None
 
 
 @contextlib.contextmanager
