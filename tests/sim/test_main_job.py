@@ -55,7 +55,7 @@ def test_bench_times_a_device_by_its_events_on_wide_rows(capsys, monkeypatch):
     results = json.loads(capsys.readouterr().out)["results"]
     assert results[0]["case"].startswith("16 x 4096 float32")
     assert all(each["speedup"] > 0 and each["origin"] != "reference" for each in results)
-    assert waits.count("Event.synchronize") == len(results) * 3 * 2  # rivals, and rounds
+    assert waits.count("Event.synchronize") == len(results) * 7 * 2  # 2 rivals, 5 streams; rounds
 
 
 def test_the_manuals_examples_run(accelerator):

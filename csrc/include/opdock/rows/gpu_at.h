@@ -9,11 +9,11 @@ namespace opdock {
 // The same dtype, but hidden from AMD's compiler. That would otherwise test every tensor's dtype
 // before the loops, and run out of scalar registers for the answers.
 OPDOCK_INLINE DType opaque(DType dtype) {
-  int number = int(dtype);
+  int zero = 0;  // and not the dtype itself, which may be in a vector register
 #if defined(__HIP__)
-  if (!__builtin_constant_p(number)) asm volatile("" : "+s"(number));
+  if (!__builtin_constant_p(int(dtype))) asm volatile("" : "+s"(zero));
 #endif
-  return DType(number);
+  return DType(int(dtype) ^ zero);
 }
 
 // The same value. What follows from it is computed here, and not kept in registers from before a loop.
