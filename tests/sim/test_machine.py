@@ -151,3 +151,20 @@ def test_the_fixture_gives_the_best_real_device_or_else_this_one(site, tmp_path,
     done = subprocess.run(command, cwd=tmp_path, env=site.environment(), capture_output=True)
     assert done.returncode == 0, done.stdout
     assert (b"chosen: card meta" if has_card else b"chosen: sim sim:0") in done.stdout
+
+
+def test_a_program_may_end_while_autograd_is_still_freeing_its_last_pass(site):
+    done = site.run("""
+        import opdock, os, torch
+        device = opdock.get_accelerator("sim").torch_device()
+        x = torch.ones(3, device=device, requires_grad=True)
+        # On one core, the device's thread then goes on only when the main one rests.
+        core = [min(os.sched_getaffinity(0))]
+        def stand_back(grad):
+            os.sched_setaffinity(0, core)
+            os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+        x.register_hook(stand_back)
+        os.sched_setaffinity(0, core)
+        (x * x).sum().backward()
+    """)
+    assert done.stderr == ""
