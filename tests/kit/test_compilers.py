@@ -27,6 +27,7 @@ FOR_GPUS = [
 EVERY = [*FOR_THE_CPU, "g++ sim emulator", "clang++ sim emulator", *FOR_GPUS]
 ENTRY_POINTS = {
     "cross_entropy.cpp": ["cross_entropy", "cross_entropy_backward"],
+    "fast_forms.cpp": ["twice"],
     "halves.cpp": ["float32_to_bfloat16", "float16_to_float32", "one_by_one", "many_at_once"],
     "maths.cpp": ["constants", "functions"],
     "packs.cpp": ["functions"],

@@ -104,3 +104,17 @@ def test_each_curve_has_its_value_and_its_slope(anywhere):
         (slope,) = torch.autograd.grad(value.sum(), exact)
         wanted = {name: value.float(), f"{name} slope": slope.float()}
         torch.testing.assert_close({k: found[k] for k in wanted}, wanted, rtol=1e-6, atol=3e-7)
+
+
+@pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_described_kernel_gives_the_same_in_every_form(anywhere, dtype, out_dtype):
+    for width in (16, 72, 515, 2048, 4104, 8200):
+        x = (torch.arange(3 * width).view(3, width) % 61 + 1).to(dtype)
+        out, first, second = (
+            torch.zeros(3, width, dtype=t) for t in (out_dtype, *[torch.float32] * 2)
+        )
+        arguments = (word for each in (x, out, first, second) for word in matrix(each))
+        anywhere.rows("fast_forms.cpp", "twice", *arguments, like=x)
+        wanted = [2 * x, x + x[:, :1], 2 * x]
+        torch.testing.assert_close([out, first, second], wanted, rtol=0, atol=0, check_dtype=False)

@@ -18,6 +18,7 @@ struct At {
   OPDOCK_INLINE Pack load(Line line) const;
 #if OPDOCK_GPU
   OPDOCK_INLINE Pack load(const KeptLine& kept) const;
+  OPDOCK_INLINE Pack load(const KeptLine& kept, float tail) const { return fill_tail(load(kept), tail); }
 #endif
   OPDOCK_INLINE void store(Line line, const Pack& pack) const;
 

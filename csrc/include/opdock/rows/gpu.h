@@ -46,7 +46,12 @@ struct Row {
   template <class Body>
   OPDOCK_INLINE void each_of(i64 columns, const Body& body) const {
     columns = afresh(columns);
-    walk(0, end ? columns : 0, columns, body);
+    const i64 stop = end ? columns : 0;
+    if (kept < 2 || team < 8) return walk(0, stop, columns, body);
+    // A column has the same thread as in `each`, so that one may read what the other wrote.
+    OPDOCK_NO_UNROLL for (i64 first = first_column() - begin; first < stop; first += kept * team * kPack)
+      OPDOCK_NO_UNROLL for (i64 column = first; column < stop && column < first + kept * kRun; column += kRun)
+        body(At{column, stop - column < kPack ? int(stop - column) : kPack});
   }
 
   OPDOCK_INLINE float sum(const Pack& pack) const {
@@ -178,7 +183,7 @@ OPDOCK_INLINE void run_if(DType form, const RowsLaunch<Arguments>& launch) {
     run_items<false, 0>(grid, arguments);
   } else {
     static_assert(packs_kept<Arguments>(kType) <= kMostKeptPacks, "a thread keeps 0, 1, 2 or 4 packs");
-    const TensorFacts facts{kType};
+    TensorFacts facts{kType};
     arguments.describe(facts);
     run_items<true, packs_kept<Arguments>(kType)>(grid, arguments);
   }

@@ -36,6 +36,8 @@ OPDOCK_INLINE bool is_whole_and_aligned(At at, const char* data, int alignment) 
 struct KeptLine {
   Line line;
   Fetched<kPack> packs[kMostKeptPacks];
+
+  OPDOCK_INLINE float operator[](i64 column) const { return line[column]; }
 };
 
 OPDOCK_INLINE Pack At::load(const KeptLine& kept) const {

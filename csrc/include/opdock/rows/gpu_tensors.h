@@ -14,12 +14,13 @@ OPDOCK_INLINE u64 address_bits(const Strided& s) {
 }
 
 struct TensorCheck {
-  bool passes = true;
+  bool passes = true, has_dtype = false;
   DType dtype = DType::f32;
 
   template <class First, class... Rest>
   OPDOCK_INLINE void alike(const First& first, const Rest&... rest) {
-    dtype = DType(first.dtype);
+    require(!has_dtype || dtype == DType(first.dtype));
+    dtype = DType(first.dtype), has_dtype = true;
     require(((!rest || rest.dtype == first.dtype) && ...));
     others(first, rest...);
   }
@@ -36,6 +37,7 @@ struct TensorCheck {
 
 struct TensorFacts {
   DType dtype;
+  int sums = 0;
 
   template <class... Tensors>
   OPDOCK_INLINE void alike(Tensors&... tensors) const {
@@ -45,9 +47,10 @@ struct TensorFacts {
   OPDOCK_INLINE void others(Tensors&... tensors) const {
     ((tensors.flags = kAligned), ...);
   }
-  OPDOCK_INLINE void column_sums(Matrix& first) const { first.flags = kAligned | kFirstSums; }
-  OPDOCK_INLINE void column_sums(Matrix& first, Matrix& second) const {
-    column_sums(first), second.flags = kAligned | kSecondSums;
+  // Registers hold the totals of the first two.
+  template <class... Tensors>
+  OPDOCK_INLINE void column_sums(Tensors&... tensors) {
+    ((tensors.flags = kAligned | (sums == 0 ? kFirstSums : sums == 1 ? kSecondSums : 0), ++sums), ...);
   }
   OPDOCK_INLINE void require(bool) const {}
 };
