@@ -68,6 +68,7 @@ struct NormBackward {
   template <class Tensors>
   OPDOCK_INLINE void describe(Tensors& tensors) {
     tensors.alike(x, grad, grad_sum, grad_x), tensors.others(weight), tensors.column_sums(weight_sums, bias_sums);
+    tensors.require(kCentres || !bias_sums);  // RMS norm's fast forms have no registers for them
   }
 
   OPDOCK_INLINE void operator()(const Row& row) const {
@@ -97,7 +98,7 @@ struct NormBackward {
       const Pack normal = (at.load(xs) - mean) * scale;
       Pack value = at.load(gs);
       if (weight_sums) row.add_to_column_sums(weight_sums, at, value * normal);
-      if (kCentres && bias_sums) row.add_to_column_sums(bias_sums, at, value);
+      if ((kCentres || !row.is_aligned) && bias_sums) row.add_to_column_sums(bias_sums, at, value);
       if (weight) value = value * at.load(weight[0]);
       value = mad(normal, -mean_product, value - mean_grad) * scale;
       if (grad_sum) value = value + at.load(grad_sum[r]);

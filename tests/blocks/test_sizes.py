@@ -73,3 +73,13 @@ def test_the_last_of_more_than_2_to_the_31_elements_is_right(launches, monkeypat
     assert ops.rms_norm(x) is out
     assert out[-2:].unique(dim=1).tolist() == [[0], [1]]
     assert launches
+
+
+@pytest.mark.parametrize("width", [64, 67])
+def test_the_registered_rms_norm_gives_a_bias_its_gradient(launches, width):
+    x, weight, bias = (torch.ones(n, requires_grad=True) for n in ((9, width), width, width))
+    grad = torch.arange(9.0 * width).view(9, width)
+    ops.load("rms_norm", x.device)
+    torch.ops.opdock.rms_norm(x, weight, bias, None, 1e-6)[0].backward(grad)
+    assert torch.equal(bias.grad, grad.sum(0))
+    assert len(launches) == 2
