@@ -3,8 +3,10 @@
 import ctypes
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+
+from opdock.testing._timing import Stopwatch, on_host, race
 
 
 def show(work: str, seconds: dict[str, float], verdict: str) -> None:
@@ -14,6 +16,19 @@ def show(work: str, seconds: dict[str, float], verdict: str) -> None:
 
 def against(ratio: float, target: float) -> str:
     return f"{ratio:.2f}x (target {target:g}x: {'met' if ratio >= target else 'MISSED'})"
+
+
+def compare(
+    title: str,
+    rivals: Mapping[str, Callable[[], object]],
+    rounds: int,
+    measure: Stopwatch = on_host,
+    **goals: float,
+) -> None:
+    """Ours comes first. A rival's goal is 1 unless it is named."""
+    (ours, *others), timings = rivals, race(rivals, rounds, measure)
+    verdicts = (f"{x}: {against(timings.ratio(x, ours), goals.get(x, 1))}" for x in others)
+    show(title, {name: timings.seconds(name) for name in rivals}, "; ".join(verdicts))
 
 
 def over_floor(ratio: float, allowed: float) -> str:

@@ -25,8 +25,8 @@ from torch import Tensor
 
 import opdock
 from _gguf import write_gguf
-from _shared import against, show
-from opdock.testing._timing import on_host, race
+from _shared import compare
+from opdock.testing._timing import on_host
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "The history of the printing press begins with"
@@ -47,12 +47,12 @@ def seconds_a_token(model: Any, tokenizer: Any, count: int) -> float:
     return on_host(generate) / count
 
 
-def compare(title: str, rivals: dict[str, Callable[[], float]], rounds: int, goal: float) -> None:
+def compare_own_times(
+    title: str, rivals: dict[str, Callable[[], float]], rounds: int, goal: float
+) -> None:
     """Each rival times itself. Ours comes first."""
-    ours, *others = rivals
-    timings = race(rivals, rounds, lambda rival: rival())  # type: ignore[arg-type, return-value]
-    verdict = "; ".join(f"{name}: {against(timings.ratio(name, ours), goal)}" for name in others)
-    show(title, {name: timings.seconds(name) for name in rivals}, verdict)
+    goals = dict.fromkeys(rivals, goal)
+    compare(title, rivals, rounds, lambda rival: rival(), **goals)  # type: ignore[arg-type, return-value]
 
 
 class Llama:
@@ -135,7 +135,7 @@ def main() -> None:
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
 
     if "speed" in work:
-        compare(
+        compare_own_times(
             f"a token, of {count}", {"8 bits": timed(ours[8]), "bf16": timed(narrow)}, rounds, 3
         )
     if "logits" in work:
@@ -153,14 +153,14 @@ def main() -> None:
                 print(f"perplexity: {', '.join(found)}, {kind} {llama.perplexity(tokens):.2f}")
             for name, model in models.items() if "llama" in work else ():
                 rivals = {name: timed(model), kind: partial(llama.seconds_a_token, count)}
-                compare(f"a token, of {count}, beside llama.cpp", dict(rivals), rounds, 1)
+                compare_own_times(f"a token, of {count}, beside llama.cpp", dict(rivals), rounds, 1)
     if "prompt" in work:
         for bits, model in ours.items():
             prompts = {
                 name: partial(on_host, partial(each.generate, tokens[:1], max_new_tokens=1))
                 for name, each in ((f"{bits} bits", model), ("fp32", exact))
             }
-            compare(f"a prompt of {CONTEXT} tokens", dict(prompts), rounds, 1)
+            compare_own_times(f"a prompt of {CONTEXT} tokens", dict(prompts), rounds, 1)
 
 
 if __name__ == "__main__":

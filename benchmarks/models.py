@@ -9,7 +9,6 @@ import copy
 import multiprocessing
 import resource
 import time
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -19,7 +18,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import opdock
-from _shared import against, show
+from _shared import compare
 from opdock.ops import _products
 from opdock.testing._timing import race
 
@@ -74,18 +73,6 @@ def onednns_lead() -> float:
     x, weight = torch.randn(1024, 576), torch.randn(1536, 576)
     rivals = {each.name: partial(each, x, weight.t()) for each in _products.usable(torch.float32)}
     return race(rivals, 15).ratio("torch", "onednn") if "onednn" in rivals else 1.0
-
-
-def compare(
-    title: str, rivals: dict[str, Callable[[], object]], rounds: int, **goals: float
-) -> None:
-    timings = race(rivals, rounds)
-    verdicts = (
-        f"{name}: {against(timings.ratio(name, 'opdock'), goals.get(name, 1))}"
-        for name in rivals
-        if name != "opdock"
-    )
-    show(title, {name: timings.seconds(name) for name in rivals}, "; ".join(verdicts))
 
 
 def training(name: str, work: list[str], rounds: int) -> None:

@@ -14,12 +14,12 @@ from typing import Any
 import torch
 
 import opdock
-from _shared import against, show
+from _shared import compare
 from opdock._text import describe_exception
 from opdock.ops._definition import definition
 from opdock.ops._examples import Form
 from opdock.testing._cases import Call
-from opdock.testing._timing import race, stopwatch
+from opdock.testing._timing import stopwatch
 
 DTYPE = torch.bfloat16
 BLOCKS = (
@@ -40,7 +40,9 @@ LIGER: dict[str, Callable[..., Any]] = {
 Run = Callable[[], object]
 
 
-def compare(title: str, ours: Run, peers: dict[str, Callable[[], Run]], rounds: int) -> None:
+def compare_with_peers(
+    title: str, ours: Run, peers: dict[str, Callable[[], Run]], rounds: int
+) -> None:
     rivals, notes = {"opdock": ours}, []
     for name, prepare in peers.items():
         try:
@@ -49,9 +51,9 @@ def compare(title: str, ours: Run, peers: dict[str, Callable[[], Run]], rounds: 
             rivals[name] = run
         except Exception as error:
             notes.append(f"{name} did not run: {describe_exception(error).splitlines()[0]}")
-    timings = race(rivals, rounds, stopwatch(opdock.get_accelerator()))
-    verdicts = [f"{name}: {against(timings.ratio(name, 'opdock'), 1)}" for name in [*rivals][1:]]
-    show(title, {name: timings.seconds(name) for name in rivals}, "; ".join(verdicts + notes))
+    compare(title, rivals, rounds, stopwatch(opdock.get_accelerator()))
+    for note in notes:
+        print(f"    {note}")
 
 
 def block(op: str, rows: int, width: int, device: torch.device, rounds: int) -> None:
@@ -69,7 +71,9 @@ def block(op: str, rows: int, width: int, device: torch.device, rounds: int) -> 
         "compiled": lambda: partial(call.both, torch.compile(form.torch, dynamic=False)),
         **({"liger": liger} if op in LIGER else {}),
     }
-    compare(f"{op}, {rows} x {width}, both passes", partial(call.both, form.ours), peers, rounds)
+    compare_with_peers(
+        f"{op}, {rows} x {width}, both passes", partial(call.both, form.ours), peers, rounds
+    )
 
 
 def whole_step(tokens: int, width: int, device: torch.device, rounds: int) -> None:
@@ -100,8 +104,10 @@ def whole_step(tokens: int, width: int, device: torch.device, rounds: int) -> No
         "torch": lambda: partial(step, plain),
         "compiled": lambda: partial(step, torch.compile(plain, dynamic=False)),
     }
-    compare(title, ours, peers, rounds)
-    compare(title, ours, {"liger": liger}, rounds)  # last, since it also patches the model's module
+    compare_with_peers(title, ours, peers, rounds)
+    compare_with_peers(
+        title, ours, {"liger": liger}, rounds
+    )  # last, since it also patches the model's module
 
 
 def main() -> None:
