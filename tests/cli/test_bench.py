@@ -14,6 +14,8 @@ from opdock.build import _progress
 from opdock.cli import _bench, main
 from opdock.cli._chart import Bar, chart
 from opdock.ops._examples import Case, Rivals
+from opdock.testing._bound import Stream, share_of_bound
+from opdock.testing._timing import Timings
 
 QUICK = ["--elements", "1000", "--rounds", "1"]
 
@@ -158,3 +160,12 @@ def test_an_optimizer_that_torch_does_not_fuse_meets_its_foreach_form(capsys, mo
     monkeypatch.setattr(torch, "_fused_adagrad_", refuse)
     assert main(["bench", "adagrad", *QUICK, "--json"]) == 0
     assert all(each["speedup"] for each in json.loads(capsys.readouterr().out)["results"])
+
+
+@pytest.mark.parametrize(
+    ("read", "written", "seconds"), [(100, 0, 1), (0, 100, 2.5), (90, 30, 1.2), (100, 80, 2)]
+)
+def test_the_bound_takes_the_best_rate_for_reads_for_writes_and_for_both(read, written, seconds):
+    timed = {"read": Stream(None, 100, 0), "update": Stream(None, 120, 120)}
+    timings = Timings({"ours": [4.0], "read": [1.0], "update": [3.0]})
+    assert share_of_bound(timings, "ours", read, written, timed) == pytest.approx(seconds / 4)

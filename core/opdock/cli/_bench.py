@@ -6,7 +6,6 @@ import gc
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +22,7 @@ from opdock.errors import OpdockError
 from opdock.ops import _first_use
 from opdock.ops._examples import Case
 from opdock.registry._op_names import op_names
-from opdock.testing._bound import Stream, share_of_bound, streams
+from opdock.testing._bound import share_of_bound, streams
 from opdock.testing._cases import cases
 from opdock.testing._timing import race, stopwatch
 
@@ -143,7 +142,11 @@ def _draw(path: Path, facts: list[str], results: list[Result]) -> None:
 
 
 def measure(
-    accelerator: opdock.Accelerator, work: Iterable[tuple[str, Case]], rounds: int, total: int
+    accelerator: opdock.Accelerator,
+    work: Iterable[tuple[str, Case]],
+    rounds: int,
+    total: int,
+    with_bound: bool = True,
 ) -> Iterator[Result]:
     """Check and then time each case. Its name is an op's, unless it runs a whole model."""
     progress = Progress("bench")
@@ -152,18 +155,17 @@ def measure(
             progress.show("running", f", case {done} of {total} ({name})")
             loaded = accelerator.load_op(name) if name in op_names() else None
             case.check()
-            times = _time(accelerator, name, case, rounds)
+            times = _time(accelerator, name, case, rounds, with_bound)
             gc.collect()  # optimizers and autograd graphs hold their tensors in cycles
             accelerator.empty_cache()
         yield {"op": name, "case": case.title, "origin": loaded and loaded.origin, **times}
 
 
-def _time(accelerator: opdock.Accelerator, op: str, case: Case, rounds: int) -> Result:
+def _time(
+    accelerator: opdock.Accelerator, op: str, case: Case, rounds: int, with_bound: bool
+) -> Result:
     ours, theirs, read, written = case.prepare()
-    device = accelerator.torch_device()
-    source = torch.ones((read + written) // 8 + 1, dtype=torch.float32, device=device)
-    copy = Stream(partial(torch.zeros_like(source).copy_, source), source.nbytes, source.nbytes)
-    timed = {"copy": copy, **streams(read, written, device)}
+    timed = streams(read, written, accelerator.torch_device()) if with_bound else {}
     rivals = {"ours": ours, **{name: each.run for name, each in timed.items()}}
     try:
         theirs()
@@ -172,10 +174,12 @@ def _time(accelerator: opdock.Accelerator, op: str, case: Case, rounds: int) -> 
         cause = describe_exception(error).partition("\n")[0]
         warn(f"torch's form of {op} cannot run on {case.title}, so it is not timed: {cause}")
     timings = race(rivals, rounds, stopwatch(accelerator))
-    return {
+    result: Result = {
         "seconds": timings.seconds("ours"),
         "torch_seconds": timings.seconds("torch") if "torch" in rivals else None,
         "speedup": timings.ratio("torch", to="ours") if "torch" in rivals else None,
-        "share_of_bound": share_of_bound(timings, "ours", read, written, timed),
-        "share_of_copy_bandwidth": timings.ratio("copy", to="ours"),
     }
+    if with_bound:
+        result["share_of_bound"] = share_of_bound(timings, "ours", read, written, timed)
+        result["share_of_copy_bandwidth"] = timings.ratio("copy", to="ours")
+    return result

@@ -103,7 +103,7 @@ def _print_gains(accelerator: opdock.Accelerator, last_start: float) -> None:
     print_row(headings)
     in_time = itertools.takewhile(lambda _: time.monotonic() < last_start, work)
     with _bench.serving_ops(accelerator):
-        for result in _bench.measure(accelerator, in_time, _ROUNDS, len(work)):
+        for result in _bench.measure(accelerator, in_time, _ROUNDS, len(work), with_bound=False):
             note = " (no kernel)" if result["origin"] == "reference" else ""
             print_row((left.pop(0), *_bench.timing_cells(result), result["case"] + note))
     if left:

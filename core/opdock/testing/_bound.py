@@ -20,11 +20,14 @@ class Stream(NamedTuple):
 
 
 def streams(read: int, written: int, device: torch.device) -> dict[str, Stream]:
-    """They span no more memory than the op does, so the caches serve them at least as well."""
+    """The copy moves the op's bytes. The rest span no more memory, so caches serve them as well."""
+    source = torch.ones((read + written) // 8 + 1, dtype=torch.float32, device=device)
+    copy = partial(torch.zeros_like(source).copy_, source)
     third = max(read, written) // 12 // 64 * 64 + 64
     whole = torch.zeros(3 * third, dtype=torch.float32, device=device)
     a, b, c = whole.chunk(3)
     return {
+        "copy": Stream(copy, source.nbytes, source.nbytes),
         "read": Stream(whole.sum, whole.nbytes, 0),
         "fill": Stream(whole.zero_, 0, whole.nbytes),
         "update": Stream(whole.neg_, whole.nbytes, whole.nbytes),
