@@ -30,7 +30,7 @@ struct CrossEntropy {
 
     Pack all = filled(0), total = filled(0);
 #if OPDOCK_GPU  // whose caches do not hold the row, so the total is rescaled as the maximum grows
-    float most = -0x1.fffffep127f;
+    float most = -0x1.fffffep127f;  // the least float, since -inf less -inf is NaN
     row.each([&](At at) {
       const Pack score = scores(at);
       const float before = most;
@@ -54,6 +54,7 @@ struct CrossEntropy {
     const float sum = row.sum(total);
     // Not `logf`, which would need libm. `max` may drop a NaN, and the difference restores it.
     const float log_sum = row.max(log(filled(sum))) + (sum - sum);
+    // The leader reads the label's logit. The sum keeps the others from overwriting it until then.
     const At labelled{label, row.is_leader() && u64(label) < u64(row.width)};
     const float own = row.sum(labelled.fill_tail(scores(labelled), 0));
     const bool is_ignored = label == ignore_index;

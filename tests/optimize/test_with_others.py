@@ -115,23 +115,23 @@ def test_resized_embeddings(launches):
 
 
 @pytest.fixture
-def accelerator():
+def accelerate():
     """accelerate's settings are global, and an earlier Trainer has left its own."""
     AcceleratorState._reset_state(reset_partial_state=True)
     yield Accelerator(mixed_precision="bf16", cpu=True)
     AcceleratorState._reset_state(reset_partial_state=True)
 
 
-def test_accelerate_can_wrap_and_unwrap_its_forward(accelerator, launches, monkeypatch):
+def test_accelerate_can_wrap_and_unwrap_its_forward(accelerate, launches, monkeypatch):
     monkeypatch.setattr(_deferred._Head, "product", lambda *_: pytest.fail("the logits were built"))
-    ours, theirs = (accelerator.prepare(each) for each in pair(small()))
+    ours, theirs = (accelerate.prepare(each) for each in pair(small()))
     assert_same_step(ours, theirs, tolerance=0.03)
     assert LOSS in launches
     assert inspect.signature(ours.forward) == inspect.signature(theirs.forward)
     assert "loss" in changed_parts(opdock.optimize(ours, skip="norms"))
     assert type(ours(**batch()).logits) is _deferred.DeferredLogits
     assert type(opdock.unoptimize(ours)(**batch()).logits) is torch.Tensor
-    plain = (accelerator.unwrap_model(each, keep_fp32_wrapper=False) for each in (ours, theirs))
+    plain = (accelerate.unwrap_model(each, keep_fp32_wrapper=False) for each in (ours, theirs))
     assert_same_step(*plain)
 
 

@@ -38,7 +38,7 @@ OPDOCK_INLINE Pack sqrt(const Pack& x) {
 template <class A>
 OPDOCK_INLINE Pack fast_quotient(const A& a, const Pack& b) {
 #if OPDOCK_GPU
-  return a * map([](float z) { return reciprocal(z); }, b);
+  return a * map([](float z) { return fast_reciprocal(z); }, b);
 #else
   return a / b;
 #endif
@@ -47,7 +47,7 @@ OPDOCK_INLINE Pack fast_quotient(const A& a, const Pack& b) {
 // exp for x of at most 88, or NaN. Results below 2e-38 become 0.
 OPDOCK_INLINE Pack fast_exp(const Pack& x) {
 #if OPDOCK_GPU
-  const Pack power = x * 1.44269504f, near = map([](float z) { return two_to_the(z); }, power);
+  const Pack power = x * 1.44269504f, near = map([](float z) { return fast_exp2(z); }, power);
   const Pack rest = mad(power, 1.90465432e-9f, mad(power, -0.693147182f, x));  // what `power` lost to rounding
   return where_less(x, -87.0f, 0.0f, mad(near, rest, near));
 #else

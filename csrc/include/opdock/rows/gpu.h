@@ -121,6 +121,7 @@ OPDOCK_INLINE void run_items(Grid grid, const Arguments& arguments) {
   const i64 width = grid.width;
   grid.rows = per_thread(grid.rows), grid.width = per_thread(grid.width);
   const int bits = int(grid.team_bits), teams = 1 << bits < kThreads ? kThreads >> bits : 1;
+  // A segment is the columns that a team keeps, or else kSegment.
   const int segment_bits = kKept ? bits + 3 + kKept / 2 : 14;
   static_assert(kPack == 1 << 3 && kSegment == 1 << 14 && kKept != 3, "a thread keeps 0, 1, 2 or 4 packs");
   const i64 segments = kSplits ? ((grid.width - 1) >> segment_bits) + 1 : 1;
@@ -162,8 +163,9 @@ OPDOCK_INLINE constexpr int packs_kept(DType dtype) {
   return dtype == DType::f32 ? BudgetOf<Arguments>::value.f32_packs : BudgetOf<Arguments>::value.packs;
 }
 
+constexpr DType kAnyType = DType(3);  // stands for the general form
+
 // The dtype of the kernel's tensors, if they are as it describes them and its registers hold a row.
-constexpr DType kAnyType = DType(3);
 template <class Arguments>
 OPDOCK_INLINE DType form_of(const Grid& grid, Arguments arguments) {
   TensorCheck check;

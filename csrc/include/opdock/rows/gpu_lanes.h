@@ -18,17 +18,17 @@ OPDOCK_INLINE float multiply_add(float a, float b, float c) { return __builtin_f
 
 // The card's own instructions, which are good to 2 units in the last place, and flush subnormals.
 #if defined(OPDOCK_DEVICE_HEADER)
-OPDOCK_INLINE float two_to_the(float x) { return exp2f(x); }
-OPDOCK_INLINE float reciprocal(float x) { return 1 / x; }
+OPDOCK_INLINE float fast_exp2(float x) { return exp2f(x); }
+OPDOCK_INLINE float fast_reciprocal(float x) { return 1 / x; }
 #elif defined(__HIP__)
-OPDOCK_INLINE float two_to_the(float x) { return __builtin_exp2f(x); }
-OPDOCK_INLINE float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+OPDOCK_INLINE float fast_exp2(float x) { return __builtin_exp2f(x); }
+OPDOCK_INLINE float fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 #else
-OPDOCK_INLINE float two_to_the(float x) {
+OPDOCK_INLINE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
-OPDOCK_INLINE float reciprocal(float x) {
+OPDOCK_INLINE float fast_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }

@@ -78,7 +78,7 @@ void add_tensor(Range range) {
 }
 
 // Returns the part of the tensor in which another such access would be no news.
-Range note_in(Tensor& tensor, const char* address, size_t bytes, Kind kind, Range last) {
+Range note_tensor_access(Tensor& tensor, const char* address, size_t bytes, Kind kind, Range last) {
   if (kind == kRead && last.begin == address) bytes = 0;  // a broadcast: the last thread here read it too
   tensor.traffic[0] += kind == kWrite ? 0 : bytes, tensor.traffic[1] += kind == kRead ? 0 : bytes;
   const char*& lowest = tensor.lowest[kind == kWrite];
@@ -165,12 +165,12 @@ Range check_global(const char* address, size_t bytes, Kind kind, Range last) {
   for (int i = 0; i < segments; ++i)
     if (code[i].holds(address, bytes) && (kind == kRead || is_writable[i])) return code[i];
   for (size_t i = 0; i < tensor_count; ++i)
-    if (tensors[i].holds(address, bytes)) return note_in(tensors[i], address, bytes, kind, last);
+    if (tensors[i].holds(address, bytes)) return note_tensor_access(tensors[i], address, bytes, kind, last);
   Range other;
   if (!launch.find_allocation(address, launch.device, &other) || !other.holds(address, bytes) || !is_reachable(other))
     fail_as_stray(address, bytes, kind);
   add_tensor(other);
-  return note_in(tensors[tensor_count - 1], address, bytes, kind, last);
+  return note_tensor_access(tensors[tensor_count - 1], address, bytes, kind, last);
 }
 
 __attribute__((noinline)) void check_in_full(const char* address, size_t bytes, Kind kind, size_t alignment, Range& hit) {
