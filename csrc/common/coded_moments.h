@@ -10,7 +10,7 @@ constexpr int kBlock = 256;              // elements that share their scales
 constexpr int kBlockBytes = kBlock + 8;  // their codes, then a MeanScale or a RootScale
 constexpr i32 kRootSteps = 254, kMeanSteps = 127, kMeanZero = 128;
 constexpr i32 kLeastRoot = 0x20000000;  // the bits of 2^-63, below which a square is subnormal
-constexpr u32 kSpoiltRoot = 0x5f000000;  // those of 2^63; a NaN's are greater
+constexpr u32 kInvalidRoot = 0x5f000000;  // those of 2^63; a NaN's are greater
 constexpr i32 kWidestStep = 792624;     // so a block's roots span at most a factor of 2^24
 
 struct MeanScale {
@@ -68,9 +68,9 @@ OPDOCK_INLINE void decode(U mean_code, U root_code, MeanScale means, RootScale r
 
 // Moments that are not finite start again, so that they cannot spoil the scales of the others.
 template <class F, class U>
-OPDOCK_INLINE void restart_if_spoilt(F& mean, U& root_bits) {
-  const auto is_sound = root_bits < kSpoiltRoot;
-  mean = is_sound ? mean : F{}, root_bits = is_sound ? root_bits : U{};
+OPDOCK_INLINE void reset_if_invalid(F& mean, U& root_bits) {
+  const auto is_valid = root_bits < kInvalidRoot;
+  mean = is_valid ? mean : F{}, root_bits = is_valid ? root_bits : U{};
 }
 
 // How far a root lies above kLeastRoot. One that counts as zero wraps round, so a minimum passes over it.

@@ -102,10 +102,10 @@ OPDOCK_INLINE Extremes update_param(const Settings& settings, const Block block,
 }
 
 OPDOCK_INLINE void encode(const Settings& settings, const Block block, Extremes extremes, Moments& moments) {
-  if (greatest_lane(extremes.greatest) >= kSpoiltRoot) {
+  if (greatest_lane(extremes.greatest) >= kInvalidRoot) {
     extremes = {};
     OPDOCK_NO_UNROLL for (int v = 0; v < kVectors; ++v) {
-      restart_if_spoilt(moments.mean[v], moments.second[v]);
+      reset_if_invalid(moments.mean[v], moments.second[v]);
       extremes.include(moments.second[v]);
     }
   }

@@ -48,7 +48,7 @@ constexpr float kLowest = -0x1.fffffep127f;
 // Turns scores into weights, relative to each query's new maximum. Returns the factor that brings
 // earlier sums to that maximum.
 template <bool kDrops>
-__attribute__((noinline, flatten)) Pack weigh(float* scores, i64 seen, float* maxima, float* sums, const Dropout& dropout, i64 strip) {
+__attribute__((noinline, flatten)) Pack online_softmax(float* scores, i64 seen, float* maxima, float* sums, const Dropout& dropout, i64 strip) {
   const Pack before = get_for_queries(maxima);
   Pack highest = before, sum = filled(0);
   for (i64 key = 0; key < seen; key += kRowsInPack) highest = max(highest, get_pack(scores + key * kStrip));
@@ -86,7 +86,7 @@ void forward_tile(const Forward& a, Scratch scratch, const Queries& queries) {
       if (!seen) continue;
       multiply(scores, k_tile.as_it_is(), q_tile.strip(strip), seen, p.size);
       mask_scores(scores, keys, seen, queries.first + strip);
-      const Pack factor = (dropout ? weigh<true> : weigh<false>)(scores, seen, maxima + strip, sums + strip, dropout, strip);
+      const Pack factor = (dropout ? online_softmax<true> : online_softmax<false>)(scores, seen, maxima + strip, sums + strip, dropout, strip);
       float* const out = out_tile.strip(strip);
       for (i64 i = 0; i < out_tile.size * kStrip; i += kPack) put_pack(out + i, get_pack(out + i) * factor);
       add_product(out, v_tile.transposed(), scores, p.value_size, seen);

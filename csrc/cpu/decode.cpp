@@ -109,7 +109,7 @@ class Decoding {
   void run() {
     phases.alone([&] {
       for (i64 i = 0; i < rows * s.width; i += kLanes) put(memory.residual + i, load(s.x, i, dtype));
-      weigh(0, s.width, s.norm_before(0), reads_pairs(0));
+      apply_norm_weight(0, s.width, s.norm_before(0), reads_pairs(0));
     });
     for (i64 index = 0; index < s.layer_count; ++index) {
       const Layer& layer = s.layers[index];
@@ -175,7 +175,7 @@ class Decoding {
   }
 
   // These columns of the residual, times a norm's weight.
-  __attribute__((noinline)) void weigh(i64 begin, i64 end, const char* norm, bool arranges) const {
+  __attribute__((noinline)) void apply_norm_weight(i64 begin, i64 end, const char* norm, bool arranges) const {
     for (i64 row = 0; row < rows * s.width; row += s.width) {
       for (i64 i = begin; i < end; i += kLanes)
         put(memory.weighted + row + i, get(memory.residual + row + i) * (load(norm, i, dtype) + float(s.norm_offset)));
@@ -253,7 +253,7 @@ class Decoding {
       for (i64 row = 0; row < rows * s.width; row += s.width)
         for (i64 i = row + begin; i < row + end; i += kLanes)
           put(memory.residual + i, get(memory.residual + i) + get(memory.sums + i));
-      weigh(begin, end, next_norm, arranges);
+      apply_norm_weight(begin, end, next_norm, arranges);
     });
   }
 

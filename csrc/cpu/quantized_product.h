@@ -6,6 +6,7 @@
 #include <opdock/rows/cpu_lanes.h>
 
 #include "common/packed_matrix.h"
+#include "vectors.h"
 
 namespace opdock {
 namespace packed {
@@ -14,9 +15,6 @@ typedef i32 Integers __attribute__((vector_size(4 * kLanes)));
 constexpr int kBlockVectors = kBlockCodes / kLanes;
 // In bytes. The processor's own prefetcher stops at the end of each page.
 constexpr int kAhead = 2048;
-
-OPDOCK_INLINE Floats get(const float* from) { return load(reinterpret_cast<const char*>(from), 0, DType::f32); }
-OPDOCK_INLINE void put(float* to, Floats x) { store(reinterpret_cast<char*>(to), 0, DType::f32, x); }
 
 OPDOCK_INLINE Floats repeated(const char* address) {
   float x;
@@ -193,15 +191,6 @@ OPDOCK_INLINE Floats sum_of_each(const Floats* x) {
   }
 }
 
-// Interleaves the elements of the first half of the vectors with those of the second.
-template <int kCount>
-OPDOCK_INLINE void shuffle_perfectly(Floats (&x)[kCount]) {
-  Floats zipped[kCount];
-  OPDOCK_UNROLL for (int k = 0; k < kCount / 2; ++k)
-    zipped[2 * k] = zip_low(x[k], x[k + kCount / 2]), zipped[2 * k + 1] = zip_high(x[k], x[k + kCount / 2]);
-  OPDOCK_UNROLL for (int k = 0; k < kCount; ++k) x[k] = zipped[k];
-}
-
 constexpr int kMostInputs = 4;
 
 // For 1, 2 and 4 inputs.
@@ -228,7 +217,7 @@ inline void arrange(const char* x, DType dtype, i64 count, i64 bits, float* to) 
     constexpr int kCount = packed::kBlockVectors;
     Floats parts[kCount];
     OPDOCK_UNROLL for (int k = 0; k < kCount; ++k) parts[k] = packed::get(block + k * kLanes);
-    packed::shuffle_perfectly(parts), packed::shuffle_perfectly(parts);  // which interleaves the four runs of eight
+    packed::interleave_halves(parts), packed::interleave_halves(parts);  // which interleaves the four runs of eight
     OPDOCK_UNROLL for (int k = 0; k < kCount; ++k) packed::put(block + k * kLanes, parts[k]);
   }
 }

@@ -58,7 +58,7 @@ OPDOCK_INLINE void update_chunk(const Prepared<CodedAdam>& prepared, const Table
       adam.update_moments(p[k], g[k] * prepared.grad_factor, mean[k], square);
       const float root = square_root(square);
       p[k] = adam.stepped(p[k], mean[k], root);
-      restart_if_spoilt(mean[k], root_bits[k] = bit_cast<u32>(root));
+      reset_if_invalid(mean[k], root_bits[k] = bit_cast<u32>(root));
       lowest = at_most(lowest, level_of(root_bits[k])), highest = at_least(highest, root_bits[k]);
       if (stochastic) p[k] = round_stochastically(p[k], noise(prepared.key, element + k) >> 16, param);
     }

@@ -13,12 +13,6 @@ using namespace opdock::decoder;
 namespace {
 
 enum Stage { kHeads, kOutput, kGated, kDown };  // as the op's definition numbers them
-constexpr int kTeams = kThreads / kTeam;
-
-OPDOCK_INLINE float team_sum(float x) {
-  for (int mask = 1; mask < kTeam; mask *= 2) x += shuffle_xor(x, mask);
-  return x;
-}
 
 // As `multiply_packed`.
 template <DType kType>

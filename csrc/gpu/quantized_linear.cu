@@ -11,7 +11,6 @@ namespace {
 
 template <DType kType>
 OPDOCK_INLINE void multiply(const QuantizedLinear& a) {
-  constexpr int kTeams = kThreads / kTeam;
   const int member = thread_index() % kTeam;
   for (i64 base = i64(block_index()) * kTeams; base < a.rows; base += i64(block_count<kThreads>()) * kTeams) {
     const i64 row = base + thread_index() / kTeam;

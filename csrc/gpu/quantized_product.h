@@ -2,6 +2,7 @@
 // 16 bytes a thread at a time. The inputs, which every team reads, come from the cache.
 #pragma once
 
+#include <opdock/device.h>
 #include <opdock/memory.h>
 
 #include "common/packed_matrix.h"
@@ -9,7 +10,12 @@
 
 namespace opdock {
 
-constexpr int kTeam = 32, kInputs = 4;
+constexpr int kTeam = 32, kTeams = kThreads / kTeam, kInputs = 4;
+
+OPDOCK_INLINE float team_sum(float x) {
+  for (int mask = 1; mask < kTeam; mask *= 2) x += shuffle_xor(x, mask);
+  return x;
+}
 
 // The codes and x are aligned to 16 bytes, and the inputs lie end to end. Every thread of a warp
 // must make the call, a spare team's with no inputs. Each gets its team's sums.
@@ -42,8 +48,7 @@ OPDOCK_INLINE void multiply_packed(const PackedMatrix& w, i64 row, const char* x
     group += groups_in_step, place += rest_of_step;
     if (place >= w.group_size) place -= w.group_size, ++group;
   }
-  OPDOCK_UNROLL for (int m = 0; m < kInputs; ++m)
-    for (int mask = 1; mask < kTeam; mask *= 2) sums[m] += shuffle_xor(sums[m], mask);
+  OPDOCK_UNROLL for (int m = 0; m < kInputs; ++m) sums[m] = team_sum(sums[m]);
 }
 
 }  // namespace opdock

@@ -3,6 +3,8 @@
 
 #include <opdock/rows.h>
 
+#include "../vectors.h"
+
 namespace opdock::attention {
 
 // A product's right factor and its result are strips of this many columns.
@@ -14,9 +16,6 @@ constexpr int kRowsAtOnce = 12;
 #else
 constexpr int kRowsAtOnce = 6;
 #endif
-
-OPDOCK_INLINE Floats get(const float* from) { return load(reinterpret_cast<const char*>(from), 0, DType::f32); }
-OPDOCK_INLINE void put(float* to, Floats x) { store(reinterpret_cast<char*>(to), 0, DType::f32, x); }
 
 // The left factor is read one element at a time, so it may be transposed.
 struct Left {

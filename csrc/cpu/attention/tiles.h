@@ -61,14 +61,7 @@ struct Head {
 };
 
 OPDOCK_INLINE void transpose(Floats (&square)[kLanes]) {
-  OPDOCK_UNROLL for (int round = 1; round < kLanes; round *= 2) {
-    Floats zipped[kLanes];
-    OPDOCK_UNROLL for (int i = 0; i < kLanes / 2; ++i) {
-      zipped[2 * i] = zip_low(square[i], square[i + kLanes / 2]);
-      zipped[2 * i + 1] = zip_high(square[i], square[i + kLanes / 2]);
-    }
-    OPDOCK_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = zipped[i];
-  }
+  OPDOCK_UNROLL for (int round = 1; round < kLanes; round *= 2) interleave_halves(square);
 }
 
 // A tile with a row in each lane: [strip of rows][padded size][kStrip].

@@ -28,9 +28,9 @@ def _lstm_cell(
     hidden_bias: Bias = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     gates = _biased(from_hidden, hidden_bias) + _biased(from_input, bias)
-    admit, forget, new, emit = gates.chunk(4, 1)
-    cell = forget.sigmoid() * cell + admit.sigmoid() * new.tanh()
-    return emit.sigmoid() * cell.tanh(), cell, gates
+    input_gate, forget, new, output_gate = gates.chunk(4, 1)
+    cell = forget.sigmoid() * cell + input_gate.sigmoid() * new.tanh()
+    return output_gate.sigmoid() * cell.tanh(), cell, gates
 
 
 def _gru_cell(

@@ -150,7 +150,6 @@ struct Hooks : at::PrivateUse1HooksInterface {
 
 }  // namespace
 
-int device_count() { return devices; }
 c10::DeviceIndex current_device() { return current; }
 
 c10::DeviceIndex index_of(c10::Device device) {

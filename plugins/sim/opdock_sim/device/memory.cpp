@@ -91,7 +91,7 @@ struct PinnedAllocator : c10::Allocator {
 };
 
 #if HAS_DEVICE_ALLOCATOR
-struct Figures : c10::DeviceAllocator {
+struct AllocatorStats : c10::DeviceAllocator {
   bool initialized() { return true; }
   void emptyCache(c10::MempoolId_t) {}
   void recordStream(const c10::DataPtr& data, c10::Stream stream) {
@@ -112,10 +112,10 @@ struct Figures : c10::DeviceAllocator {
   }
 };
 #else
-using Figures = c10::Allocator;
+using AllocatorStats = c10::Allocator;
 #endif
 
-struct DeviceAllocator : Figures {
+struct DeviceAllocator : AllocatorStats {
   c10::DataPtr allocate(size_t bytes) override { return opdock_sim::allocate(bytes, current_device()); }
   void copy_data(void* to, const void* from, size_t bytes) const override { std::memcpy(to, from, bytes); }
 };

@@ -32,7 +32,7 @@ std::set<c10::ScalarType> left_out;
 thread_local std::optional<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> last_number;
 
 bool is_host_number(const Tensor& value) {
-  // The backward pass fills with a zero from that tensor's device, so it is given the benefit of the doubt.
+  // The backward pass fills with a zero from that tensor's device, so it is taken for a host scalar.
   if (value.is_cpu() || torch::autograd::get_current_graph_task_id() >= 0) return value.numel() == 1;
   return last_number && last_number->lock() == value.getIntrusivePtr();
 }

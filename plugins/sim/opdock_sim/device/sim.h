@@ -19,7 +19,6 @@ constexpr auto kSim = c10::DeviceType::PrivateUse1;
 constexpr int kMostDevices = 16;
 
 // device.cpp
-int device_count();
 c10::DeviceIndex current_device();
 // The index that `device` means. Throws if there is no such device.
 c10::DeviceIndex index_of(c10::Device device);

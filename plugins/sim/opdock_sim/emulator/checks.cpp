@@ -77,7 +77,7 @@ void add_tensor(Range range) {
   tensors[tensor_count++] = {range, {}, {}};
 }
 
-// Returns the part of the tensor in which another such access would be no news.
+// Returns the part of the tensor in which another such access need not be recorded again.
 Range note_tensor_access(Tensor& tensor, const char* address, size_t bytes, Kind kind, Range last) {
   if (kind == kRead && last.begin == address) bytes = 0;  // a broadcast: the last thread here read it too
   tensor.traffic[0] += kind == kWrite ? 0 : bytes, tensor.traffic[1] += kind == kRead ? 0 : bytes;
@@ -115,14 +115,14 @@ bool is_reachable(Range target) {
 }
 
 // A thread whose access of that kind is not ordered before the running thread's, or -1.
-int rival_in(const History& history, Kind kind) {
+int racing_thread(const History& history, Kind kind) {
   for (const Access& other : history.last[kind])
     if (!is_ordered(other.thread, other.time)) return other.thread;
   return -1;
 }
 
 void check_race(const History& history, Kind kind, Kind other) {
-  if (const int rival = rival_in(history, other); rival >= 0)
+  if (const int rival = racing_thread(history, other); rival >= 0)
     fail("%s shared memory that thread %s %s, with no barrier between", kVerbs[kind], name_of(rival).text, kVerbs[other]);
 }
 
@@ -135,7 +135,7 @@ void record(Range range, Kind kind) {
     for (const Kind other : {kRead, kWrite, kAtomic})
       if (other != kind) check_race(history, kind, other);
     if (kind == kWrite) {
-      history.rival = rival_in(history, kWrite), history.rivals_value = *byte;
+      history.rival = racing_thread(history, kWrite), history.rivals_value = *byte;
       if (history.rival >= 0) unfinished_write = range;
     }
     Access(&last)[2] = history.last[kind];
@@ -232,7 +232,7 @@ void finish_read() {
   read = {};
 }
 
-void excuse_read(const void* address) {
+void discard_pending_read(const void* address) {
   if (unfinished_reads[running].begin == address) unfinished_reads[running] = {};
 }
 
@@ -313,7 +313,7 @@ static void store(T* address, T value) {
   }
 MATHS_FOR(float, f) MATHS_FOR(double, )
 
-// From -fstack-protector-all. The thread's stack is spoilt, and `fail` never returns to it.
+// From -fstack-protector-all. The thread's stack is corrupted, and `fail` never returns to it.
 HOOK void __stack_chk_fail() { fail("writes past the end of a local array"); }
 
 // From -fsanitize=alignment,bounds,integer-divide-by-zero.

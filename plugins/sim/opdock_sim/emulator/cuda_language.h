@@ -78,7 +78,7 @@ template <class T>
 inline T shuffle(uint64_t mask, T x, int source, int width) {
   static_assert(sizeof(T) <= 8, "a shuffle moves at most 8 bytes");
   const int lane = running % warpSize / width * width + source;
-  const Meeting meeting = meet(mask, same_bits<uint64_t>(x));
+  const WarpExchange meeting = meet(mask, same_bits<uint64_t>(x));
   if (source < 0 || source >= width) return x;
   // A lane that did not come gives garbage.
   return same_bits<T>(lane < 64 && meeting.lanes >> lane & 1 ? meeting.values[lane] : ~uint64_t(0));
@@ -115,7 +115,7 @@ inline T __shfl_xor_sync(uint64_t mask, T x, int bits, int width = warpSize) {
 }
 
 inline uint64_t __ballot_sync(uint64_t mask, int vote) {
-  const opdock_sim::Meeting meeting = opdock_sim::meet(mask, vote != 0);
+  const opdock_sim::WarpExchange meeting = opdock_sim::meet(mask, vote != 0);
   uint64_t votes = 0;
   for (int lane = 0; lane < warpSize; ++lane) votes |= (meeting.values[lane] & 1) << lane;
   return votes & meeting.lanes;
@@ -141,7 +141,7 @@ OPDOCK_SIM_ATOMIC(atomicXor, old ^ x)
 OPDOCK_SIM_ATOMIC(atomicInc, old >= x ? 0 : old + 1)
 template <class T, class U, class V>
 inline T atomicCAS(T* address, U expected, V value) {
-  opdock_sim::excuse_read(address);
+  opdock_sim::discard_pending_read(address);
   return opdock_sim::update_atomically(address, [=](T old) { return old == T(expected) ? T(value) : old; });
 }
 

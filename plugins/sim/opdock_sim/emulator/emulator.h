@@ -21,7 +21,7 @@ extern int running;      // the running thread's place in its block, with x coun
 extern Range own_stack;  // the running thread's
 
 // What the lanes of one warp brought to a shuffle or a vote.
-struct Meeting {
+struct WarpExchange {
   uint64_t lanes;  // a bit for each that came
   const uint64_t* values;
 };
@@ -29,7 +29,7 @@ struct Meeting {
 // `line` tells one barrier from another. Returns how many threads gave a true vote.
 int sync_block(int line, bool vote = false);
 // Only __syncwarp orders memory: shuffles and votes do not.
-Meeting meet(uint64_t lanes, uint64_t value, bool orders_memory = false);
+WarpExchange meet(uint64_t lanes, uint64_t value, bool orders_memory = false);
 // The lanes that reach this line together.
 uint64_t active_lanes(int line);
 // Lets other threads run, in case this one spins while it waits for them.
@@ -55,7 +55,7 @@ void* dynamic_shared();
 // A thread's last read and write of shared memory are judged late: see check_shared.
 void finish_read();
 void finish_write();
-void excuse_read(const void* address);
+void discard_pending_read(const void* address);
 void load_atomically(const void* address, void* value, size_t bytes);
 void store_atomically(void* address, const void* value, size_t bytes);
 

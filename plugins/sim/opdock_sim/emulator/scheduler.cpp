@@ -289,7 +289,7 @@ void run_grid() {
     block_id = id_in(grid_size, block);
     run_block();
   }
-  if (*fault)  // it leaves fibers midway, and may have spoilt any stack
+  if (*fault)  // it leaves fibers midway, and may have corrupted any stack
     for (Fiber& fiber : fibers) fiber.state = State::unstarted;
 }
 
@@ -325,7 +325,7 @@ int sync_block(int line, bool vote) {
   return votes;
 }
 
-Meeting meet(uint64_t lanes, uint64_t value, bool orders_memory) {
+WarpExchange meet(uint64_t lanes, uint64_t value, bool orders_memory) {
   Fiber& fiber = fibers[running];
   if (lanes == 0xffffffff) lanes = ~0ull;  // CUDA code's way to name a whole warp, of any size
   if (!(lanes >> running % launch.warp_size & 1)) fail("calls a warp function with a mask that leaves its own lane out");
