@@ -134,7 +134,7 @@ bench: .venv-cpu/.opdock .venv/.dev hiprtc peers
 	.venv-cpu/bin/python $(BYTECODE)
 	CUDA_HOME=$$(echo $(CURDIR)/.venv/lib/*/site-packages/nvidia/cu[0-9]*) ROCM_PATH=$(CURDIR)/.tools/hip \
 		.venv-cpu/bin/python benchmarks/adam.py
-	for name in calls optimizers blocks attention quantize flatten tensor_io extensions deepspeed_start; do \
+	for name in calls optimizers blocks attention quantize tensor_io extensions deepspeed_start; do \
 		.venv-cpu/bin/python benchmarks/$$name.py || exit; \
 	done
 	.venv/bin/python benchmarks/flops.py

@@ -1,21 +1,35 @@
-"""What the optimizers' benchmarks share."""
+"""What the benchmarks share."""
 
 import ctypes
+import os
 import subprocess
+import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 from opdock.testing._timing import Stopwatch, on_host, race
 
 
-def show(work: str, seconds: dict[str, float], verdict: str) -> None:
+def chosen_parts(names: Collection[str]) -> list[str]:
+    """Those that the command line names, or else all. From here on, no op may fall back."""
+    if unknown := set(sys.argv[1:]) - set(names):
+        sys.exit(f"unknown part {unknown.pop()!r}; choose from {', '.join(names)}")
+    os.environ["OPDOCK_REQUIRE_NATIVE"] = "1"
+    return sys.argv[1:] or list(names)
+
+
+def show(work: str, seconds: dict[str, float], result: str) -> None:
     times = ", ".join(f"{name} {each * 1e3:,.1f} ms" for name, each in seconds.items())
-    print(f"{work}\n    {times}\n    {verdict}", flush=True)
+    print(f"{work}\n    {times}\n    {result}", flush=True)
+
+
+def verdict(is_met: bool) -> str:
+    return "met" if is_met else "MISSED"
 
 
 def against(ratio: float, target: float) -> str:
-    return f"{ratio:.2f}x (target {target:g}x: {'met' if ratio >= target else 'MISSED'})"
+    return f"{ratio:.2f}x (target {target:g}x: {verdict(ratio >= target)})"
 
 
 def compare(
@@ -32,8 +46,7 @@ def compare(
 
 
 def over_floor(ratio: float, allowed: float) -> str:
-    verdict = "met" if ratio - 1 <= allowed else "MISSED"
-    return f"{ratio - 1:+.1%} on streaming (target {allowed:+.0%}: {verdict})"
+    return f"{ratio - 1:+.1%} on streaming (target {allowed:+.0%}: {verdict(ratio - 1 <= allowed)})"
 
 
 def streamer(name: str, elements: int) -> Callable[[], object]:

@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from _shared import against, over_floor, show, streamer
+from _shared import against, chosen_parts, over_floor, show, streamer
 
 # Each program prints its result as JSON on its last line.
 _MEASURED = """\
@@ -151,11 +151,8 @@ def step() -> None:
 
 def main() -> None:
     parts = {"start": start, "plugins": plugins, "build": build, "step": step}
-    if unknown := set(sys.argv[1:]) - set(parts):
-        sys.exit(f"unknown part {unknown.pop()!r}; choose from {', '.join(parts)}")
-    os.environ["OPDOCK_REQUIRE_NATIVE"] = "1"
     os.environ["CCACHE_DISABLE"] = "1"  # torch's builder uses ccache unasked, so nothing is cold
-    for name in sys.argv[1:] or parts:
+    for name in chosen_parts(parts):
         parts[name]()
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from _shared import verdict
 from opdock.ops._definition import definition
 from opdock.ops._examples import DTYPES, Form, name_of
 from opdock.testing._cases import Call, check_form
@@ -52,7 +53,7 @@ def measure(op: str, form: Form, dtype: torch.dtype, rows: int, given: argparse.
             f"{op:21} {form.title:11} {name_of(dtype):8} {rows:5} "
             f"{'forward' if is_forward else 'backward':8} {timings.seconds('opdock') * 1e3:8.3f} ms"
             f"  eager {ratio:5.2f}x  compiled {compiled}"
-            f"  target {wanted:g}x: {'met' if ratio >= wanted else 'MISSED'}",
+            f"  target {wanted:g}x: {verdict(ratio >= wanted)}",
             flush=True,
         )
 

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from _shared import against, show
+from _shared import against, chosen_parts, compare, show
 
 _CONFIG = {
     "train_micro_batch_size_per_gpu": 1,
@@ -94,7 +94,6 @@ def step() -> None:
     import torch
 
     import opdock.integrations
-    from opdock.testing._timing import race
 
     modules = {"deepspeed": deepspeed.ops.op_builder.CPUAdamBuilder().load()}
     opdock.integrations.deepspeed.install()
@@ -114,11 +113,10 @@ def step() -> None:
         optimizer.ds_opt_adam = modules[name]
         work()
 
-    def compare(title: str, optimizer: Any, work: Callable[[], object]) -> None:
+    def compare_on(title: str, optimizer: Any, work: Callable[[], object]) -> None:
         """Both run on the same tensors, since their place in memory affects the times."""
-        timings = race({name: partial(run_on, name, optimizer, work) for name in modules}, 101)
-        seconds = {name: timings.seconds(name) for name in modules}
-        show(title, seconds, against(timings.ratio("deepspeed", "opdock"), 1))
+        names = "opdock", "deepspeed"
+        compare(title, {name: partial(run_on, name, optimizer, work) for name in names}, 101)
 
     checked = {name: optimizer_for([100_003]) for name in modules}
     for name, optimizer in checked.items():
@@ -127,7 +125,7 @@ def step() -> None:
 
     for title, sizes in _TENSORS.items():
         optimizer = optimizer_for(sizes)
-        compare(f"CPU Adam's step: {title}", optimizer, optimizer.step)
+        compare_on(f"CPU Adam's step: {title}", optimizer, optimizer.step)
 
     model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(8)))
     engine = deepspeed.initialize(model=model, config=_CONFIG)[0]
@@ -136,7 +134,7 @@ def step() -> None:
         engine.backward(engine(torch.ones(1024)).square().mean())
         engine.step()
 
-    compare("Forward, backward and step under ZeRO-2: 8 M", engine.basic_optimizer, train)
+    compare_on("Forward, backward and step under ZeRO-2: 8 M", engine.basic_optimizer, train)
 
 
 if __name__ == "__main__":
@@ -144,5 +142,5 @@ if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(parts):
         sys.exit(f"no such part: {', '.join(sorted(unknown))}; choose from {', '.join(parts)}")
     be_one_rank()
-    for part in sys.argv[1:] or parts:
+    for part in chosen_parts(parts):
         parts[part]()

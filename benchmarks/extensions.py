@@ -14,6 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from _shared import verdict
 from opdock.cli import main as opdock_command
 
 TWIN = """#include <torch/extension.h>
@@ -67,11 +68,11 @@ def run(folder: Path, rival: str, cache: str) -> tuple[float, float]:
     return whole, call_alone
 
 
-def verdict(what: str, peer: list[float], ours: list[float], target: float | None) -> bool:
+def judge(what: str, peer: list[float], ours: list[float], target: float | None) -> bool:
     ratio = statistics.median(first / second for first, second in zip(peer, ours, strict=True))
     is_met = target is None or ratio >= target
     times = " against ".join(f"{statistics.median(each) * 1e3:,.1f} ms" for each in (ours, peer))
-    aim = f" (target {target:g}x: {'met' if is_met else 'MISSED'})" if target else ""
+    aim = f" (target {target:g}x: {verdict(is_met)})" if target else ""
     print(f"{what}: {times}, {ratio:.2f}x{aim}", flush=True)
     return is_met
 
@@ -82,12 +83,12 @@ def cold(folder: Path) -> bool:
         for rival in order:
             shutil.rmtree(folder / rival, ignore_errors=True)
             seconds[rival].append(run(folder, rival, rival)[0])
-    small = verdict("Cold, opdock.Op against its twin", seconds[TORCH], seconds[OP], 20)
-    return verdict("Cold, the same extension", seconds[TORCH], seconds[OURS], 1) and small
+    small = judge("Cold, opdock.Op against its twin", seconds[TORCH], seconds[OP], 20)
+    return judge("Cold, the same extension", seconds[TORCH], seconds[OURS], 1) and small
 
 
 def padded(folder: Path, entries: int) -> str:
-    """A copy of the cache, in which this very extension has so many builds, with receipts."""
+    """A copy of the cache, in which this very extension has so many recorded builds."""
     cache = folder / f"{entries} entries"
     shutil.rmtree(cache, ignore_errors=True)
     shutil.copytree(folder / OURS, cache, ignore=shutil.ignore_patterns("*.gch"))
@@ -108,10 +109,10 @@ def warm(folder: Path, rounds: int = 9) -> bool:
             results[each].append(run(folder, *each))
     theirs, few, many = ([whole for whole, _ in results[each]] for each in rivals)
     calls = ([call for _, call in results[each]] for each in rivals)
-    is_fast = verdict("Warm", theirs, few, 10)
-    verdict("Warm, leaving out the builder's import", next(calls), next(calls), None)
+    is_fast = judge("Warm", theirs, few, 10)
+    judge("Warm, leaving out the builder's import", next(calls), next(calls), None)
     # Equal times differ by a few percent from one process to the next.
-    return verdict("Warm, 1000 entries against 10", few, many, 0.95) and is_fast
+    return judge("Warm, 1000 entries against 10", few, many, 0.95) and is_fast
 
 
 def edit(folder: Path) -> bool:
@@ -122,8 +123,8 @@ def edit(folder: Path) -> bool:
         (folder / "twin.cpp").write_text(f"{TWIN}int edit = {number};\n")
         seconds.append(run(folder, OURS, OURS)[0])
     theirs = run(folder, TORCH, "edited")[0]
-    verdict("After the first edit", [theirs], seconds[:1], None)
-    return verdict("After a later edit", [theirs], seconds[1:], None)
+    judge("After the first edit", [theirs], seconds[:1], None)
+    return judge("After a later edit", [theirs], seconds[1:], None)
 
 
 def main() -> int:

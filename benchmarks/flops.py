@@ -5,9 +5,7 @@ status 1 if opdock's count is wrong or its ratio is over the target.
 """
 
 import argparse
-import statistics
 import sys
-import time
 from collections.abc import Callable
 
 import torch
@@ -15,6 +13,7 @@ import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 import opdock.flops
+from opdock.testing._timing import race
 
 TARGET = 1.5
 
@@ -44,12 +43,6 @@ def contenders(model: torch.nn.Module, ids: torch.Tensor) -> dict[str, Callable[
     }
 
 
-def seconds(function: Callable[[], int]) -> float:
-    start = time.perf_counter()
-    function()
-    return time.perf_counter() - start
-
-
 @torch.no_grad()
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -68,17 +61,15 @@ def main() -> int:
         print(f"counted {macs['opdock.flops.profile']:,} MACs, not {expected:,}", file=sys.stderr)
         return 1
 
-    # Taking turns spreads any drift in the machine's speed over all of them.
-    rounds = [{name: seconds(run) for name, run in runs.items()} for _ in range(arguments.rounds)]
+    timings = race(runs, arguments.rounds)
     print(
         f"torch {torch.__version__}, {torch.get_num_threads()} threads; {expected:,} MACs is right"
     )
     ratios = {}
     for name in runs:
-        median = statistics.median(each[name] for each in rounds)
-        ratios[name] = statistics.median(each[name] / each["plain forward"] for each in rounds)
+        ratios[name] = timings.ratio(name, to="plain forward")
         counted = f"  {macs[name]:,} MACs" if macs[name] else ""
-        print(f"{name:<22}{median * 1e3:8.1f} ms  {ratios[name]:.2f}x{counted}")
+        print(f"{name:<22}{timings.seconds(name) * 1e3:8.1f} ms  {ratios[name]:.2f}x{counted}")
     if ratios["opdock.flops.profile"] > TARGET:
         print(f"over the target of {TARGET}x", file=sys.stderr)
         return 1

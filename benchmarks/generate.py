@@ -25,7 +25,7 @@ from torch import Tensor
 
 import opdock
 from _gguf import write_gguf
-from _shared import compare
+from _shared import compare, verdict
 from opdock.testing._timing import on_host
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -103,9 +103,7 @@ def logit_errors(exact: Any, ours: Any, narrow: Any, tokens: Tensor) -> None:
     print(f"distance of the logits from fp32's, over {len(tokens)} steps")
     for name, each in zip(("8 bits", "bf16"), errors, strict=True):
         print(f"    {name}: at most {each.max():.2f}, on average {each.mean():.3f}")
-    print(
-        f"    no further than bf16's: {'met' if errors[0].max() <= errors[1].max() else 'MISSED'}"
-    )
+    print(f"    no further than bf16's: {verdict(errors[0].max() <= errors[1].max())}")
 
 
 def packed(model: Any, bits: int, **options: Any) -> Any:

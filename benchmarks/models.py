@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import opdock
-from _shared import compare
+from _shared import compare, verdict
 from opdock.ops import _products
 from opdock.testing._timing import race
 
@@ -124,7 +124,7 @@ def memory(name: str) -> None:
         ours, theirs = (pool.apply(peak_mebibytes, (name, each)) for each in (True, False))
     saved = 1 - ours / theirs
     print(f"{name}, 2 x 512, peak memory\n    opdock {ours:,} MiB, unchanged {theirs:,} MiB")
-    print(f"    {saved:.0%} less (target 20%: {'met' if saved >= 0.2 else 'MISSED'})", flush=True)
+    print(f"    {saved:.0%} less (target 20%: {verdict(saved >= 0.2)})", flush=True)
 
 
 def loss(rounds: int) -> None:

@@ -4,16 +4,15 @@ Name parts to run only those: adagrad lion lamb fsdp2 varying.
 """
 
 import functools
-import os
 import random
-import sys
 import time
+from collections.abc import Callable
 
 import torch
 from torch.distributed.fsdp import fully_shard
 
 import opdock.distributed
-from _shared import against, over_floor, show, streamer
+from _shared import against, chosen_parts, over_floor, show, streamer
 from opdock.testing._cases import cases
 from opdock.testing._timing import Timings, race
 
@@ -87,13 +86,10 @@ def varying() -> None:
 
 def main() -> None:
     traffic = {"adagrad": "one_state", "lion": "one_state", "lamb": "lamb"}
+    parts: dict[str, Callable[[], None]]
     parts = {name: functools.partial(optimizer, name, each) for name, each in traffic.items()}
-    parts["fsdp2"] = functools.partial(fsdp2)
-    parts["varying"] = functools.partial(varying)
-    if unknown := set(sys.argv[1:]) - set(parts):
-        sys.exit(f"unknown part {unknown.pop()!r}; choose from {', '.join(parts)}")
-    os.environ["OPDOCK_REQUIRE_NATIVE"] = "1"
-    for name in sys.argv[1:] or parts:
+    parts |= {"fsdp2": fsdp2, "varying": varying}
+    for name in chosen_parts(parts):
         parts[name]()
 
 

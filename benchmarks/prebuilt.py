@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from _shared import show
+from _shared import chosen_parts, show, verdict
 from adam import in_new_process
 from opdock import build, registry
 from opdock.build import _platforms
@@ -51,8 +51,8 @@ def first_step(title: str, setup: str, variables: dict[str, str]) -> None:
     ]
     seconds = {n: statistics.median(each[n]["seconds"] for each in rounds) for n in _FIRST_STEP}
     extra = seconds["opdock"] - seconds["torch"]
-    verdict = f"{extra * 1e3:+.0f} ms (target +100 ms: {'met' if extra <= 0.1 else 'MISSED'})"
-    show(f"{title}, to the end of its first AdamW step", seconds, verdict)
+    result = f"{extra * 1e3:+.0f} ms (target +100 ms: {verdict(extra <= 0.1)})"
+    show(f"{title}, to the end of its first AdamW step", seconds, result)
 
 
 def kernels(name: str) -> list[float]:
@@ -88,14 +88,11 @@ def kernels(name: str) -> list[float]:
 
 
 def _over_gcc(ratio: float) -> str:
-    return f"{ratio - 1:+.1%} (target +5%: {'met' if ratio <= 1.05 else 'MISSED'})"
+    return f"{ratio - 1:+.1%} (target +5%: {verdict(ratio <= 1.05)})"
 
 
 def main() -> None:
-    parts = sys.argv[1:] or ["start", *BUILT_IN]
-    if unknown := set(parts) - {"start", *BUILT_IN}:
-        sys.exit(f"unknown part {unknown.pop()!r}; choose from start, {', '.join(BUILT_IN)}")
-    os.environ["OPDOCK_REQUIRE_NATIVE"] = "1"
+    parts = chosen_parts(["start", *BUILT_IN])
     if "start" in parts:
         start()
     os.environ["CXX"] = "g++"

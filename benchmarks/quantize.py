@@ -14,6 +14,7 @@ from functools import partial
 
 import torch
 
+from _shared import verdict
 from opdock import ops
 from opdock.ops._builtin._quantizer_examples import torch_dequantize, torch_quantize
 from opdock.ops._examples import name_of, values
@@ -53,8 +54,8 @@ def compare(
     timings = race(rivals, rounds=21)
     peers = [f"{timings.ratio(peer, to='opdock'):5.1f}x {peer}" for peer in list(rivals)[1:]]
     is_met = timings.ratio("eager", to="opdock") >= TARGETS[name]
-    verdict = f"(target {TARGETS[name]}x eager: {'met' if is_met else 'MISSED'})"
-    print(f"  {name:10} {timings.seconds('opdock') * 1e3:6.2f} ms", *peers, verdict, flush=True)
+    result = f"(target {TARGETS[name]}x eager: {verdict(is_met)})"
+    print(f"  {name:10} {timings.seconds('opdock') * 1e3:6.2f} ms", *peers, result, flush=True)
     return is_met
 
 

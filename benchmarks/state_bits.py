@@ -4,8 +4,6 @@ Name parts to run only those: speed accuracy tuning. The first two need bitsandb
 `make peers` puts in .tools/peers.
 """
 
-import os
-import sys
 from collections.abc import Callable
 from functools import partial
 from pydoc_data.topics import topics
@@ -13,7 +11,7 @@ from pydoc_data.topics import topics
 import torch
 
 import opdock
-from _shared import show
+from _shared import chosen_parts, show, verdict
 from opdock.ops._examples import name_of, parameters
 from opdock.testing._timing import race
 
@@ -34,8 +32,8 @@ def rivals() -> dict[str, Maker]:
 
 
 def at_most(figure: float, target: float, unit: str) -> str:
-    verdict = "met" if figure <= target else "MISSED"
-    return f"{figure:.2f}{unit} (target at most {target:g}: {verdict})"
+    result = verdict(figure <= target)
+    return f"{figure:.2f}{unit} (target at most {target:g}: {result})"
 
 
 def state_bytes(optimizer: torch.optim.Optimizer) -> int:
@@ -50,9 +48,9 @@ def speed() -> None:
         seconds = {name: timings.seconds(name) for name in OURS}
         for name in made.keys() - OURS.keys():
             seconds[name] = race({name: made[name].step}, rounds=3).seconds(name)
-        verdict = at_most(timings.ratio("8 bits", to="fp32"), 1.5, " times the fp32 step")
-        verdict += "; " + at_most(state_bytes(made["8 bits"]) / ELEMENTS, 2.2, " bytes an element")
-        show(f"AdamW, {ELEMENTS:,} {name_of(dtype)}", seconds, verdict)
+        result = at_most(timings.ratio("8 bits", to="fp32"), 1.5, " times the fp32 step")
+        result += "; " + at_most(state_bytes(made["8 bits"]) / ELEMENTS, 2.2, " bytes an element")
+        show(f"AdamW, {ELEMENTS:,} {name_of(dtype)}", seconds, result)
 
 
 def accuracy() -> None:
@@ -70,10 +68,10 @@ def accuracy() -> None:
                 optimizer.step()
         exact = weights.pop("fp32").detach()
         away = {name: (x.detach() - exact).norm() / exact.norm() for name, x in weights.items()}
-        verdict = "met" if away["8 bits"] < away["bitsandbytes"] else "MISSED"
+        result = verdict(away["8 bits"] < away["bitsandbytes"])
         print(f"Distance from fp32's weights after {steps} steps, gradients {spread}x apart")
         print("    " + ", ".join(f"{name} {each:.1%}" for name, each in away.items()))
-        print(f"    (target nearer than bitsandbytes: {verdict})", flush=True)
+        print(f"    (target nearer than bitsandbytes: {result})", flush=True)
 
 
 def tuning() -> None:
@@ -113,10 +111,7 @@ def tuning() -> None:
 
 def main() -> None:
     parts = {"speed": speed, "accuracy": accuracy, "tuning": tuning}
-    if unknown := set(sys.argv[1:]) - set(parts):
-        sys.exit(f"unknown part {unknown.pop()!r}; choose from {', '.join(parts)}")
-    os.environ["OPDOCK_REQUIRE_NATIVE"] = "1"
-    for name in sys.argv[1:] or parts:
+    for name in chosen_parts(parts):
         parts[name]()
 
 

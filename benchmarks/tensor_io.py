@@ -23,6 +23,7 @@ from pathlib import Path
 import torch
 
 import opdock.io
+from _shared import verdict
 
 TARGET = 0.9
 MIB = 1 << 20
@@ -108,7 +109,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         paths = {mib: Path(folder, f"{mib}.bin") for mib in sorted(options.mib)}
         passed = [measure(path, mib * MIB, options.rounds) for mib, path in paths.items()]
-    print(f"\ntarget of {TARGET:.0%} with no second copy: {'met' if all(passed) else 'MISSED'}")
+    print(f"\ntarget of {TARGET:.0%} with no second copy: {verdict(all(passed))}")
     return 0 if all(passed) else 1
 
 

@@ -17,6 +17,7 @@ import torch
 import transformers
 
 import opdock
+from _shared import verdict
 
 TARGETS = {8: 0.30, 4: 0.18}
 
@@ -48,9 +49,9 @@ def make(name: str, bits: int, path: Path) -> None:
     quantizing = measured(lambda: opdock.quantize_weights(model, bits), full)
     saving = measured(lambda: opdock.save_quantized(model, path), full)
     share = nbytes(model) / full
-    verdict = f"target {TARGETS[bits]:.0%}: {'met' if share <= TARGETS[bits] else 'MISSED'}"
+    result = f"target {TARGETS[bits]:.0%}: {verdict(share <= TARGETS[bits])}"
     print(f"{name}, {bits} bits")
-    print(f"    weights {nbytes(model) / 1e6:.1f} MB, {share:.1%} of fp32's ({verdict})")
+    print(f"    weights {nbytes(model) / 1e6:.1f} MB, {share:.1%} of fp32's ({result})")
     print(f"    file {path.stat().st_size / 1e6:.1f} MB")
     print(f"    quantize_weights {quantizing}\n    save_quantized {saving}", flush=True)
 
