@@ -2,9 +2,11 @@
 
 import math
 import os
+from collections.abc import Callable
 
 from opdock.errors import OpdockError
 
+MATMUL_ENGINES = ("torch", "onednn", "torch-fp32", "onednn-fp32")
 _SWITCH = {"1": True, "true": True, "yes": True, "on": True}
 _SWITCH |= {"0": False, "false": False, "no": False, "off": False}
 
@@ -79,11 +81,11 @@ def precompile() -> bool | None:
     return _switch("OPDOCK_PRECOMPILE")
 
 
-def matmul(engines: tuple[str, ...]) -> str | None:
+def matmul() -> str | None:
     name = _read("OPDOCK_MATMUL").lower()
-    if name not in ("", "auto", *engines):
-        raise _invalid("OPDOCK_MATMUL", f"one of auto, {', '.join(engines)}")
-    return name if name in engines else None
+    if name not in ("", "auto", *MATMUL_ENGINES):
+        raise _invalid("OPDOCK_MATMUL", f"one of auto, {', '.join(MATMUL_ENGINES)}")
+    return name if name in MATMUL_ENGINES else None
 
 
 def max_jobs() -> int | None:
@@ -92,3 +94,23 @@ def max_jobs() -> int | None:
 
 def local_rank() -> int | None:
     return _whole_number("LOCAL_RANK", least=0)
+
+
+#: What `opdock report` shows, each with a reader that raises if its value cannot be used.
+#: They are named one by one, so that a report pasted in public holds no other variable.
+VARIABLES: dict[str, Callable[[], object] | None] = {
+    "OPDOCK_ACCELERATOR": None,
+    "OPDOCK_DISABLE": None,
+    "OPDOCK_PROBE_TIMEOUT": probe_timeout,
+    "OPDOCK_REQUIRE_NATIVE": require_native,
+    "OPDOCK_CACHE_DIR": None,
+    "OPDOCK_PREBUILT_PATH": None,
+    "OPDOCK_PRECOMPILE": precompile,
+    "OPDOCK_BUILD_TIMEOUT": lambda: build_timeout(default=1800),
+    "OPDOCK_VERIFY": verify_kernels,
+    "OPDOCK_MATMUL": matmul,
+    "OPDOCK_SIM": None,
+    "CXX": None,
+    "MAX_JOBS": max_jobs,
+    "LOCAL_RANK": local_rank,
+}

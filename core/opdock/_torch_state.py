@@ -70,8 +70,8 @@ class RandomState:
 
 
 @contextlib.contextmanager
-def apart_from_the_program(devices: Iterable[torch.device] = ()) -> Iterator[None]:
-    """No mode of the program's sees our own work or steers it, and its random numbers stay."""
+def isolated_torch_state(devices: Iterable[torch.device] = ()) -> Iterator[None]:
+    """Turn off torch's modes, autocast, tracing and gradients, and restore the generators after."""
     with (
         _disable_current_modes(),
         torch._C.DisableTorchFunction(),

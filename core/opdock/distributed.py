@@ -18,10 +18,10 @@ from opdock.errors import OpdockError
 __all__ = ["init"]
 
 dist: Any = torch.distributed  # most of its names exist only if it is available
-_LAUNCHERS_SET = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 # How many processes srun, Open MPI and MPICH started. They set none of the above.
-_OTHER_SIZES = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
-_FROM_THE_LAUNCHER = ("init_method", "store", "rank", "world_size")
+_TASK_COUNT_VARIABLES = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+_REFUSED_OPTIONS = ("init_method", "store", "rank", "world_size")
 _calls = itertools.count()
 
 
@@ -31,16 +31,16 @@ def init(*, timeout: timedelta | None = None, **options: Any) -> torch.device:
     If the ranks chose different backends, or one cannot start, every rank raises. With no launcher
     the group holds this process alone. `options` go to `torch.distributed.init_process_group`.
     """
-    if given := [name for name in _FROM_THE_LAUNCHER if name in options]:
+    if given := [name for name in _REFUSED_OPTIONS if name in options]:
         raise TypeError(
-            f"init takes no {given[0]}, since it reads {', '.join(_LAUNCHERS_SET)}; "
+            f"init takes no {given[0]}, since it reads {', '.join(_LAUNCHER_VARIABLES)}; "
             "set those, or call torch.distributed.init_process_group first"
         )
     if not dist.is_available():
         raise OpdockError("this torch was built without torch.distributed.", fix="install another")
     if dist.is_initialized():
         return get_accelerator().set_device()
-    store, rank, size = _meet(timeout or dist.default_pg_timeout)
+    store, rank, size = _rendezvous(timeout or dist.default_pg_timeout)
     # Ranks meet before they choose, so that one which fails can still tell the others.
     try:
         accelerator = get_accelerator()
@@ -74,8 +74,8 @@ def init(*, timeout: timedelta | None = None, **options: Any) -> torch.device:
     return device
 
 
-def _meet(timeout: timedelta) -> tuple[Any, int, int]:
-    missing = [name for name in _LAUNCHERS_SET if not os.environ.get(name)]
+def _rendezvous(timeout: timedelta) -> tuple[Any, int, int]:
+    missing = [name for name in _LAUNCHER_VARIABLES if not os.environ.get(name)]
     if {"RANK", "WORLD_SIZE"} <= set(missing):
         _check_alone()
         return dist.HashStore(), 0, 1
@@ -85,7 +85,7 @@ def _meet(timeout: timedelta) -> tuple[Any, int, int]:
         raise OpdockError(
             "this rank cannot find the others.",
             found=f"it has no {', '.join(missing)}",
-            fix=f"start it with torchrun, or set {', '.join(_LAUNCHERS_SET)}",
+            fix=f"start it with torchrun, or set {', '.join(_LAUNCHER_VARIABLES)}",
         )
     store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
     store.set_timeout(timeout)
@@ -94,12 +94,12 @@ def _meet(timeout: timedelta) -> tuple[Any, int, int]:
 
 def _check_alone() -> None:
     """Otherwise each of a job's processes would quietly train a model of its own."""
-    for name in _OTHER_SIZES:
+    for name in _TASK_COUNT_VARIABLES:
         if os.environ.get(name, "") not in ("", "1"):
             raise OpdockError(
                 "this rank cannot find the others.",
                 found=f"{name} is {os.environ[name]}, but RANK and WORLD_SIZE are not set",
-                fix=f"start it with torchrun, or set LOCAL_RANK, {', '.join(_LAUNCHERS_SET)}; "
+                fix=f"start it with torchrun, or set LOCAL_RANK, {', '.join(_LAUNCHER_VARIABLES)}; "
                 "if each process is a job of its own, set WORLD_SIZE=1",
             )
 
@@ -112,7 +112,7 @@ def _agree(store: Any, rank: int, size: int, outcome: tuple[bool, str]) -> None:
         for each in range(size):
             ranks[tuple(json.loads(store.get(str(each))))].append(each)
             store.delete_key(str(each))  # a restarted job may be given the same store
-        lines = [f"{_name(some)}: {text}" for (_, text), some in ranks.items()]
+        lines = [f"{_describe_ranks(some)}: {text}" for (_, text), some in ranks.items()]
         verdict = "" if len(ranks) == 1 and outcome[0] else "\n".join(lines)
         for each in range(size):
             store.set(f"verdict/{each}", json.dumps(verdict))
@@ -129,6 +129,6 @@ def _agree(store: Any, rank: int, size: int, outcome: tuple[bool, str]) -> None:
         )
 
 
-def _name(ranks: list[int]) -> str:
+def _describe_ranks(ranks: list[int]) -> str:
     more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{more}"

@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from opdock.remote import Runner
 
 #: A plugin may set `OPDOCK_CONTRACT` to the version that it needs. Under an older opdock it is
-#: `unavailable`, and none of its hooks is called.
-CONTRACT_VERSION = 1
+#: `unavailable`, and none of its hooks is called. Version 2 came with opdock 0.2.
+CONTRACT_VERSION = 2
 
 #: Every device answers for these. One that its plugin leaves out is absent.
 CAPABILITIES = ("bf16", "fp16", "fp64", "tf32", "fp8", "graphs", "triton")

@@ -4,6 +4,7 @@ import logging
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import flex_attention
 
 import opdock
@@ -65,14 +66,23 @@ def test_autocast_lowers_it_as_it_does_torchs(kernel_runs):
     assert torch.equal(out, ops.attention(q.bfloat16(), k.bfloat16(), v.bfloat16(), causal=True))
 
 
+def curvature(function, q, k, v):
+    q = q.detach().requires_grad_()
+    out = function(q, k, v, causal=True)
+    (slope,) = torch.autograd.grad(out.square().sum(), q, create_graph=True)
+    return torch.autograd.grad(slope.square().sum(), q)[0]
+
+
+@cpu_only
+def test_where_torch_serves_its_plain_form_gives_second_derivatives():
+    q, k, v = inputs(20)
+    with sdpa_kernel(SDPBackend.MATH):
+        found = curvature(ops.attention, q, k, v)
+    assert_right([found], [curvature(torchs, q.double(), k.double(), v.double())])
+
+
 @cpu_only
 def test_second_derivatives_and_transforms(kernel_runs):
-    def curvature(function, q, k, v):
-        q = q.detach().requires_grad_()
-        out = function(q, k, v, causal=True)
-        (slope,) = torch.autograd.grad(out.square().sum(), q, create_graph=True)
-        return torch.autograd.grad(slope.square().sum(), q)[0]
-
     q, k, v = inputs(20)
     exact = curvature(torchs, q.double(), k.double(), v.double())
     assert_right([curvature(ops.attention, q, k, v)], [exact])

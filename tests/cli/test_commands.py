@@ -88,3 +88,12 @@ def test_check_takes_what_get_accelerator_takes(monkeypatch, value):
     monkeypatch.setattr(_check, "CheckRunner", runner)
     with pytest.raises(LookupError, match=r"^cpu$"):
         _check.run(argparse.Namespace(op=None, backend=None, no_device=False, timeout=1))
+
+
+def test_the_report_names_each_bad_setting_and_still_gives_the_choice(site):
+    bad = {"MAX_JOBS": 0, "OPDOCK_BUILD_TIMEOUT": "10m", "OPDOCK_VERIFY": "maybe"}
+    bad["OPDOCK_MATMUL"] = "mkl"
+    report = site.report(**bad)
+    assert report["accelerator"] == "cpu"
+    assert {problem.split()[0] for problem in report["problems"]} == set(bad)
+    assert report["environment"].keys() >= bad.keys()

@@ -129,6 +129,14 @@ def test_weights_that_change_or_move_are_followed(steps):
         ops.decode(*given)
 
 
+def test_a_weight_that_is_transposed_in_place_is_followed():
+    given = drawn(tokens=1)
+    ops.decode(*given)
+    query = given[1].layers[0].query
+    query.data = query.t()
+    assert_right(given)
+
+
 @pytest.mark.parametrize("sizes", [{"head_size": 6}, {"width": 40}, {"bits": [8], "width": 48}])
 def test_the_reference_serves_other_sizes(steps, sizes):
     assert_right(drawn(**sizes))

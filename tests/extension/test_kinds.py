@@ -109,3 +109,11 @@ def test_a_standalone_program_finds_torch_by_itself(tmp_path, capfd):
     path = load(source, is_standalone=True, extra_cflags=["-Wall"], verbose=True)
     assert subprocess.run([path], env={}, check=False).returncode == 7
     assert re.search(r"-c \S+main\.cpp.*unused variable", capfd.readouterr().err, re.DOTALL)
+
+
+def test_a_named_build_directory_follows_the_umask(tmp_path, monkeypatch):
+    monkeypatch.delenv("OPDOCK_CACHE_DIR")
+    (usual := tmp_path / "usual").mkdir()
+    assert value(returning(tmp_path / "a.cpp", 3), build_directory=tmp_path / "built") == 3
+    modes = {each.stat().st_mode for each in (tmp_path / "built", tmp_path / "built/v1")}
+    assert modes == {usual.stat().st_mode}

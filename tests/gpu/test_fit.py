@@ -74,6 +74,14 @@ def test_a_card_newer_than_the_compiler_gets_a_cubin_of_its_major(meet):
     assert meet("sm_129").stdout == "built .cubin\n"
 
 
+@pytest.mark.skipif(not cuda_is_at_least(12, 8), reason="this NVRTC knows no card of major 12")
+def test_on_such_a_card_an_error_in_the_source_is_still_shown(site, stand_ins, tmp_path):
+    (source := tmp_path / "wrong.cu").write_text("#error the true cause\n")
+    code = LOAD.replace('cuda.kernels["grad_norm"]', f"opdock.Sources(files=[{str(source)!r}])")
+    said = site.run(code, **stand_ins.install(site.folder, "cuda", "sm_129")).stdout
+    assert "the true cause" in said
+
+
 def test_a_kernel_that_the_binary_lacks_is_named(site, stand_ins):
     in_packages("nvidia/*/lib/libnvrtc.so.*")
     code = """

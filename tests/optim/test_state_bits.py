@@ -372,8 +372,9 @@ def test_bad_options_are_refused(options, message):
 
 
 def test_other_optimizers_refuse_it():
-    with pytest.raises(ValueError, match="Lamb has no 8-bit state"):
-        opdock.optim.Lamb([{"params": parameters([3]), "state_bits": 8}])
+    for bits in (8, 4):
+        with pytest.raises(ValueError, match="Lamb has no 8-bit state"):
+            opdock.optim.Lamb([{"params": parameters([3]), "state_bits": bits}])
 
 
 def damage(state):

@@ -71,6 +71,13 @@ def test_a_norm_is_told_by_what_it_computes(launches, form):
     assert len(launches) == 2
 
 
+def test_a_count_of_steps_is_not_taken_for_a_norms_eps(launches):
+    norm = norm_of(NORMS["usual"])
+    norm.num_steps = 3
+    assert_same_step(*pair(norm), on(5, 16))
+    assert len(launches) == 2
+
+
 @pytest.mark.parametrize("form", NOT_NORMS.values(), ids=NOT_NORMS)
 def test_anything_else_is_left_alone(form):
     model = opdock.optimize(norm_of(form))

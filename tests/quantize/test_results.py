@@ -4,6 +4,7 @@ import dataclasses
 import math
 import random
 
+import numpy
 import pytest
 import torch
 
@@ -148,3 +149,8 @@ def test_dequantize_takes_another_dtype_and_parts_that_lie_anyhow(kernel_calls):
     )
     identical(ops.dequantize(scattered), wide)
     assert kernel_calls["dequantize"] == 4
+
+
+def test_bits_may_be_a_numpy_integer():
+    q = ops.quantize(torch.tensor([7.0, -7.0]), numpy.int64(4), 2)
+    assert (type(q.bits), q.codes.tolist()) == (int, [0x97])

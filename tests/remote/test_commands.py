@@ -1,3 +1,5 @@
+import contextlib
+import io
 import json
 import os
 import pty
@@ -40,6 +42,13 @@ def test_output_keeps_its_bytes_and_its_stream(project, capfdbinary):
     assert result == remote.Result(status=0, stage="run", timed_out=False, files=())
     assert captured.out == content
     assert b"oh no" in captured.err
+
+
+def test_a_notebook_gets_whole_characters_wherever_the_chunks_end(project):
+    (project.folder / "data").write_text("€" * 100_000, encoding="utf-8")
+    with contextlib.redirect_stdout(io.StringIO()) as notebook:
+        remote.run(remote.Job(run="cat data"), on="local")
+    assert set(notebook.getvalue()) == {"€"}
 
 
 def test_output_arrives_while_the_job_runs(project, tmp_path):

@@ -66,6 +66,7 @@ def test_a_model_that_has_weights_becomes_it_too(prepare, path):
     other = transformers.AutoModelForCausalLM.from_config(model.config).eval()
     loaded = opdock.load_quantized(prepare(other), path)
     assert quantized_names(loaded) == quantized_names(model)
+    assert all(each.requires_grad for each in loaded.model.layers[1].parameters())
     torch.testing.assert_close(logits(loaded), logits(model), rtol=0, atol=2e-5)
 
 

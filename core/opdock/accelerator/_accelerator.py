@@ -143,8 +143,8 @@ class Accelerator(Facts):
 
     def available_memory(self, device: DeviceLike | None = None) -> int:
         index = self._resolve(device)
-        # There, drivers take the file cache for memory in use, or miss what the host has taken.
         if self.devices[index].shares_host_memory:
+            # Its driver counts the file cache as used, or misses what the host has taken.
             return min(self._memory_bounds(index))
         return int(self._runtime.mem_get_info(index)[0])
 

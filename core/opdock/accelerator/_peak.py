@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from opdock._torch_state import apart_from_the_program
+from opdock._torch_state import isolated_torch_state
 from opdock.errors import OpdockError
 from opdock.ops import _products
 from opdock.ops._examples import values
@@ -44,7 +44,7 @@ def measure(accelerator: "Accelerator", dtype: torch.dtype) -> Peak:
     # Where the free memory is not known, it is 0.
     room = accelerator.available_memory() // _SHARE_OF_MEMORY or _COPIED_BYTES
     try:
-        with apart_from_the_program():
+        with isolated_torch_state():
             return Peak(_flops(accelerator, dtype, room), _bandwidth(accelerator, room))
     except (RuntimeError, TypeError) as error:
         raise OpdockError(

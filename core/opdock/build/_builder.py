@@ -136,11 +136,11 @@ class Request:
         name, cache = self.backend.name, _cache.cache_folder()
         folder = cache and _cache.op_folder(cache, name, self.backend.provider, self.op)
         # An entry shows that this hook has passed in a child, so a warm load need start none.
-        has_passed = folder is not None and _cache.has_built(folder)
+        is_rehearsed = folder is not None and _cache.has_built(folder)
         call = {"sources": self._sources, "target": self.target}
         answer = (
             self._recipes
-            or registry.ask_each(name, "opdock_recipes", [call], isolated, has_passed)[0]
+            or registry.ask_each(name, "opdock_recipes", [call], isolated, is_rehearsed)[0]
         )
         jobs = []
         for recipe in self._usable(answer):
@@ -178,7 +178,7 @@ class Request:
             try:
                 artifact = _compile.build(job, deadline)
             except BuildError as error:
-                if deadline.has_passed:
+                if deadline.expired:
                     raise
                 errors.append(error)
             else:
@@ -190,7 +190,9 @@ class Request:
             self.backend.name, "opdock_targets", requested=self.target, present=[]
         )
         if isinstance(verdict, Unavailable):
-            raise self._refusal(verdict.reason, verdict.fix)
+            # A substitute target may have got as far as the source, and its error is the cause.
+            last = f"{jobs[-1].recipe.toolchain} said: {errors[-1].found}"
+            raise self._refusal(f"{verdict.reason}\n{last}", verdict.fix)
         others = [f"{job.recipe.toolchain} failed too" for job in jobs[1:]]
         raise BuildError(
             errors[0].summary, found="\n".join([errors[0].found, *others]), fix=errors[0].fix

@@ -102,9 +102,9 @@ def find(
     for folder, items in _bundles():
         ours = [item for item in items if (item.backend, item.op) == (backend, op)]
         if not ours:
-            alike = (i for i in items if _letters(i.backend + i.op) == _letters(backend + op))
-            if slip := next(alike, None):
-                misses.append(f"{folder} names {slip.op!r} for {slip.backend!r}, which is misspelt")
+            name = _normalized(backend + op)
+            if typo := next((i for i in items if _normalized(i.backend + i.op) == name), None):
+                misses.append(f"{folder} names {typo.op!r} for {typo.backend!r}, which is misspelt")
         platforms = {item.file: _platforms.of_library(folder / item.file) for item in ours}
         ours = [item for item in ours if platforms[item.file] in (None, here)]
         if platforms and not ours:
@@ -127,8 +127,8 @@ def find(
     return None
 
 
-def _letters(name: str) -> str:
-    """What is left the same by a slip in editing a name."""
+def _normalized(name: str) -> str:
+    """Without case, spaces and punctuation, where typos are likeliest."""
     return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name))).lower()
 
 
@@ -189,17 +189,17 @@ def held_in(folder: Path) -> list[Item]:
 
 def write(folder: Path, built: Sequence[tuple[Item, Path]]) -> None:
     """Add to the bundle, replacing what it held for the same op, backend, target and platform."""
-    from opdock.build._build_lock import wait_for_lock as take_turn
+    from opdock.build._build_lock import wait_for_lock
     from opdock.build._progress import Progress
 
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with take_turn(folder, Progress("the bundle")):
+        with Progress("the bundle") as progress, wait_for_lock(folder, progress):
             before = held_in(folder)
-            items = {_place(item, folder / item.file): item for item in before}
+            items = {_key(item, folder / item.file): item for item in before}
             for item, path in built:
                 items.pop((*item[:3], ""), None)  # a damaged file names no platform
-                items[_place(item, path)] = item
+                items[_key(item, path)] = item
             entries = [_entry(items[key]) for key in sorted(items)]
             manifest = {"kind": _KIND, "format": FORMAT, "artifacts": entries}
             text = json.dumps(manifest, indent=2).encode() + b"\n"
@@ -211,8 +211,8 @@ def write(folder: Path, built: Sequence[tuple[Item, Path]]) -> None:
                 )
             for item, path in built:
                 if not _cache.is_whole(folder / item.file):  # Windows replaces no loaded library
-                    _replace(folder / item.file, path.read_bytes())
-            _replace(folder / MANIFEST, text)
+                    _cache.write_atomically(folder / item.file, path.read_bytes())
+            _cache.write_atomically(folder / MANIFEST, text)
             for name in {item.file for item in before} - {item.file for item in items.values()}:
                 (folder / name).unlink(missing_ok=True)
     except OSError as error:
@@ -224,18 +224,9 @@ def write(folder: Path, built: Sequence[tuple[Item, Path]]) -> None:
         ) from error
 
 
-def _place(item: Item, file: Path) -> tuple[str, ...]:
+def _key(item: Item, file: Path) -> tuple[str, ...]:
     return *item[:3], _platforms.of_library(file) or ""
 
 
 def _entry(item: Item) -> dict[str, Any]:
     return {name: value for name, value in item._asdict().items() if value or name != "inputs"}
-
-
-def _replace(path: Path, data: bytes) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        partial.write_bytes(data)
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -15,21 +15,24 @@ from opdock import _settings, _signals
 from opdock._log import warn_once
 
 LAYOUT = "v1"
+WORK_SUFFIX = ".build"
+
+
+def _default_folder() -> Path:
+    base = os.environ.get("XDG_CACHE_HOME", "")
+    return Path(base if os.path.isabs(base) else os.path.expanduser("~/.cache"), "opdock")
 
 
 def cache_folder() -> Path | None:
     """Where builds are kept, or None if the default folder is missing or not safe to use."""
     if named := _settings.cache_dir():
         return Path(os.path.abspath(os.path.expanduser(named)))
-    base = os.environ.get("XDG_CACHE_HOME", "")
-    if not os.path.isabs(base):
-        if base:
-            warn_once(f"XDG_CACHE_HOME={base!r} is passed over, since it is no absolute path")
-        base = os.path.expanduser("~/.cache")
-    if not os.path.isabs(base):
+    if (base := os.environ.get("XDG_CACHE_HOME")) and not os.path.isabs(base):
+        warn_once(f"XDG_CACHE_HOME={base!r} is passed over, since it is no absolute path")
+    folder = _default_folder()
+    if not folder.is_absolute():
         warn_once("there is no home folder, so builds are not kept. Set OPDOCK_CACHE_DIR")
         return None
-    folder = Path(base, "opdock")
     if reason := _why_untrusted(folder) or _why_untrusted(folder / LAYOUT):
         warn_once(
             f"the cache {folder} is not used, since {reason} and so could plant code in it. "
@@ -61,7 +64,8 @@ def _safe_name(name: str) -> str:
 
 
 def make_folder(cache: Path, folder: Path) -> None:
-    if not _settings.cache_dir():  # OPDOCK_CACHE_DIR may be shared, so it follows the umask
+    # A folder that the user names may be shared, so it follows the umask.
+    if not _settings.cache_dir() and cache == _default_folder():
         cache.mkdir(0o700, parents=True, exist_ok=True)
         (cache / LAYOUT).mkdir(0o700, exist_ok=True)
     folder.mkdir(parents=True, exist_ok=True)
@@ -74,13 +78,18 @@ def has_built(folder: Path) -> bool:
     return False
 
 
-def put(entry: Path, data: bytes, suffix: str) -> None:
-    partial = entry / f"{os.urandom(32).hex()}{suffix}"
+def write_atomically(path: Path, data: bytes) -> None:
+    # Named like a cached file, so that pruning removes one that a killed process left.
+    partial = path.with_name(f"{os.urandom(32).hex()}.partial")
     try:
         partial.write_bytes(data)
-        partial.replace(partial.with_stem(hashlib.sha256(data).hexdigest()))
+        partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def put(entry: Path, data: bytes, suffix: str) -> None:
+    write_atomically(entry / f"{hashlib.sha256(data).hexdigest()}{suffix}", data)
 
 
 def read_all(entry: Path, suffix: str) -> Iterator[bytes]:

@@ -23,7 +23,6 @@ from opdock.errors import BuildError
 if TYPE_CHECKING:
     from opdock.build._builder import Artifact, Job
 
-WORK_SUFFIX = ".build"
 _ABANDONED_AFTER = 24 * 3600
 
 
@@ -61,7 +60,7 @@ def _build_shared(job: Job, entry: Path, progress: Progress, deadline: Deadline)
             return artifact
         _failures.raise_if_just_failed(entry)
         _remove_abandoned(entry.parent)
-        work = Path(tempfile.mkdtemp(WORK_SUFFIX, f"{entry.name}.", entry.parent))
+        work = Path(tempfile.mkdtemp(_cache.WORK_SUFFIX, f"{entry.name}.", entry.parent))
         try:
             built, dependencies = _run_recipe(
                 job, work, entry.with_suffix(".log"), progress, deadline
@@ -102,7 +101,7 @@ def _publish(job: Job, built: Path, dependencies: list[Dependency] | None, entry
     if dependencies is not None:
         try:
             entry.mkdir(exist_ok=True)
-            if not _cache.is_whole(entry / built.name):  # nor does it replace a loaded one
+            if not _cache.is_whole(entry / built.name):  # Windows cannot replace a loaded library
                 os.replace(built, entry / built.name)
             _dependencies.store(entry / built.name, dependencies)
             _failures.forget(entry)
@@ -131,7 +130,7 @@ def _private_folder() -> Path:
 
 def _remove_abandoned(folder: Path) -> None:
     """Clear up after killed builds. A younger folder may be in use on another node."""
-    for work in folder.glob(f"*{WORK_SUFFIX}"):
+    for work in folder.glob(f"*{_cache.WORK_SUFFIX}"):
         with _signals.suppress(OSError):
             if time.time() - work.stat().st_mtime > _ABANDONED_AFTER:
                 shutil.rmtree(work)

@@ -19,14 +19,14 @@ class Deadline:
         self._end = time.monotonic() + self._seconds
 
     @property
-    def has_passed(self) -> bool:
+    def expired(self) -> bool:
         return time.monotonic() > self._end
 
     def check(self, activity: str) -> None:
         """Raise if the build must stop. `activity` is what it is doing, for the message."""
         if self._cancelled and self._cancelled.is_set():
             raise CancelledError
-        if self.has_passed:
+        if self.expired:
             raise BuildError(
                 f"{self._title} was not built in time.",
                 found=f"{activity} had not finished after {self._seconds:g} s",

@@ -51,7 +51,8 @@ def collect(job: Job, recipe: Recipe, work: Path, began: int) -> list[Dependency
 
 def _changed_at(path: str) -> int:
     status = os.stat(path)
-    return status.st_mtime_ns if os.name == "nt" else status.st_ctime_ns  # there, its creation
+    # On Windows, ctime is the time of creation.
+    return status.st_mtime_ns if os.name == "nt" else status.st_ctime_ns
 
 
 def _read_depfile(work: Path, name: str) -> Iterator[str]:

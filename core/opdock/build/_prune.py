@@ -14,7 +14,7 @@ from typing import NamedTuple
 from opdock import _signals
 from opdock.build import _dependencies, _failures
 from opdock.build._build_lock import try_lock
-from opdock.build._cache import LAYOUT
+from opdock.build._cache import LAYOUT, WORK_SUFFIX
 
 _ENTRY_FILE = re.compile(r"([0-9a-f]{32})(|\.lock|\.log|\.failed|\.\w+\.build)")
 _ARTIFACT = re.compile(r"[0-9a-f]{64}(\.\w+)?")
@@ -75,7 +75,7 @@ def remove(entry: CacheEntry) -> bool:
     """Return False if it is in use. Raises OSError if the cache cannot be written."""
     lock = entry.folder / f"{entry.key}.lock"
     with contextlib.suppress(FileNotFoundError), try_lock(lock) as is_ours:
-        work = [each for each in entry.leftovers if each.suffix == ".build" and each.exists()]
+        work = [each for each in entry.leftovers if each.suffix == WORK_SUFFIX and each.exists()]
         if not is_ours or any(
             time.time() - each.stat().st_mtime < _WORK_IS_DEAD_AFTER for each in work
         ):

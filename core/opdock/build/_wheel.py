@@ -4,7 +4,6 @@ import base64
 import csv
 import hashlib
 import io
-import os
 import re
 import zipfile
 import zlib
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opdock import _signals, host, registry
-from opdock.build import _platforms
+from opdock.build import _cache, _platforms
 from opdock.errors import BuildError
 
 _VERSION = r"\d+(\.\d+)*((a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?(\+[a-z0-9]+(\.[a-z0-9]+)*)?"
@@ -100,23 +99,21 @@ def write(package: Package, bundle: Path, folder: Path, is_portable: bool) -> Pa
     files = package.files | _metadata(package, tag)
     files |= {f"{package.bundle}/{each.name}": each.read_bytes() for each in bundle.iterdir()}
     files.pop(record := f"{package.info}/RECORD", None)
-    last = f"{package.info}/"  # the standard asks for that
+    last = f"{package.info}/"  # the wheel format wants .dist-info last
     files = dict(sorted(files.items(), key=lambda pair: (pair[0].startswith(last), pair[0])))
     files[record] = _record(files, record)
 
-    partial = wheel.with_name(f".{wheel.name}.{os.getpid()}")
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for path, data in files.items():
+            entry = zipfile.ZipInfo(path)  # dated 1980
+            entry.create_system = 3  # Unix, whose modes follow
+            entry.external_attr = (0o100755 if path in package.programs else 0o100644) << 16
+            archive.writestr(entry, data, zipfile.ZIP_DEFLATED)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with zipfile.ZipFile(partial, "w") as archive:
-            for path, data in files.items():
-                entry = zipfile.ZipInfo(path)  # dated 1980
-                entry.create_system = 3  # Unix, whose modes follow
-                entry.external_attr = (0o100755 if path in package.programs else 0o100644) << 16
-                archive.writestr(entry, data, zipfile.ZIP_DEFLATED)
-        os.replace(partial, wheel)
+        _cache.write_atomically(wheel, content.getvalue())
     except OSError as error:
-        if partial.is_file():
-            partial.unlink()
         _signals.reraise_if_from_handler(error)
         raise BuildError(
             f"{wheel} cannot be written.", found=str(error), fix="name a writable folder in --out"

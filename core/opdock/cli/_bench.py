@@ -15,13 +15,14 @@ import opdock
 from opdock import registry
 from opdock._log import warn
 from opdock._table import table
-from opdock._text import describe_exception, listing
+from opdock._text import describe_exception
 from opdock.build._progress import Progress
+from opdock.cli._arguments import positive
 from opdock.cli._chart import Bar, chart
 from opdock.errors import OpdockError
 from opdock.ops import _first_use
 from opdock.ops._examples import Case
-from opdock.registry._op_names import op_names
+from opdock.registry._op_names import op_names, require_known
 from opdock.testing._bound import share_of_bound, streams
 from opdock.testing._cases import cases
 from opdock.testing._timing import race, stopwatch
@@ -38,14 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--chart", type=_svg_file, metavar="FILE.svg", help="draw the speed-ups")
     parser.add_argument("--backend", help="default: the current accelerator")
-    parser.add_argument("--elements", type=_positive, help="size of the large tensor")
-    parser.add_argument("--rounds", type=_positive, default=15, help="default: %(default)s")
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
-    return int(text)
+    parser.add_argument("--elements", type=positive, help="size of the large tensor")
+    parser.add_argument("--rounds", type=positive, default=15, help="default: %(default)s")
 
 
 def _svg_file(text: str) -> Path:
@@ -61,10 +56,7 @@ def _svg_file(text: str) -> Path:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if unknown := [name for name in arguments.ops if name not in op_names()]:
-        raise OpdockError(
-            f"there is no op {unknown[0]!r}.", fix=f"choose from {listing(op_names())}"
-        )
+    require_known(arguments.ops)
     accelerator = opdock.get_accelerator(arguments.backend)
     elements = arguments.elements or default_elements(accelerator)
     names = list(dict.fromkeys(arguments.ops or op_names()))
@@ -151,7 +143,7 @@ def measure(
     """Check and then time each case. Its name is an op's, unless it runs a whole model."""
     progress = Progress("bench")
     for done, (name, case) in enumerate(work, 1):
-        with progress, _first_use.put_off():
+        with progress, _first_use.deferred():
             progress.show("running", f", case {done} of {total} ({name})")
             loaded = accelerator.load_op(name) if name in op_names() else None
             case.check()

@@ -6,7 +6,7 @@ from typing import Any
 from opdock import _settings, _signals, _subprocess, registry
 from opdock.build._prebuild import OnFailure, Published
 from opdock.errors import OpdockError
-from opdock.registry._serialize import serialize as flatten
+from opdock.registry._serialize import serialize
 
 
 def published_sources(fail: OnFailure, wanted: Collection[str] = ()) -> dict[str, Published]:
@@ -39,6 +39,6 @@ def _describe(name: str) -> tuple[str, Any] | str:
     from opdock.ops._definition import definition
 
     try:
-        return definition(name).name, flatten(definition(name).buildable)
+        return definition(name).name, serialize(definition(name).buildable)
     except OpdockError as error:
         return str(error)

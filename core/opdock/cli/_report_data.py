@@ -18,14 +18,6 @@ from opdock.hookspecs import Device, Sources
 
 FORMAT = 1
 
-# Named one by one, so that a report pasted in public holds no other variable.
-_VARIABLES = (
-    *("OPDOCK_ACCELERATOR", "OPDOCK_DISABLE", "OPDOCK_PROBE_TIMEOUT", "OPDOCK_REQUIRE_NATIVE"),
-    *("OPDOCK_CACHE_DIR", "OPDOCK_PREBUILT_PATH", "OPDOCK_PRECOMPILE"),
-    *("OPDOCK_BUILD_TIMEOUT", "OPDOCK_VERIFY", "OPDOCK_SIM"),
-    *("CXX", "MAX_JOBS", "LOCAL_RANK"),
-)
-
 
 def collect_report() -> dict[str, Any]:
     problems: list[str] = []
@@ -44,8 +36,6 @@ def collect_report() -> dict[str, Any]:
                 problems.append(
                     f"{after.name} passes detection, so programs may choose it, but it is broken"
                 )
-        _settings.max_jobs(), _settings.require_native(), _settings.local_rank()
-        _settings.precompile()
         if forced := _selection.forced():
             chosen = _selection.find(forced)[0].name
             trace = [f"{chosen}: named by OPDOCK_ACCELERATOR"]
@@ -54,6 +44,12 @@ def collect_report() -> dict[str, Any]:
             chosen, trace = choice.backend.name if choice.backend else None, list(choice.trace)
     except OpdockError as error:
         problems.append(str(error))
+    for read in filter(None, _settings.VARIABLES.values()):
+        try:
+            read()
+        except OpdockError as error:
+            if str(error) not in problems:
+                problems.append(str(error))
     torch = host.torch_build()
     if torch is None:
         problems.append("torch is not installed; install it with `pip install torch`")
@@ -73,7 +69,9 @@ def collect_report() -> dict[str, Any]:
         "choice": trace,
         "backends": described,
         "cache": cache and str(cache),
-        "environment": {n: os.environ[n] for n in (*_VARIABLES, *masks) if n in os.environ},
+        "environment": {
+            n: os.environ[n] for n in (*_settings.VARIABLES, *masks) if n in os.environ
+        },
         "problems": problems,
     }
 

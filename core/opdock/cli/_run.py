@@ -9,6 +9,7 @@ from pathlib import Path
 from opdock import remote
 from opdock._table import table
 from opdock._text import listing
+from opdock.cli._arguments import positive
 from opdock.errors import OpdockError
 from opdock.remote._console import note
 from opdock.remote._submit import DEFAULT_OUT, make_plan
@@ -18,7 +19,7 @@ from opdock.remote._worker.profilers import PROFILERS
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
 _GIGABYTES = {"": 1, "g": 1, "gb": 1}
-_BYTES = {"": 1e6, "kb": 1e3, "mb": 1e6, "gb": 1e9}
+_BYTES = {"": 1e6, "k": 1e3, "kb": 1e3, "m": 1e6, "mb": 1e6, "g": 1e9, "gb": 1e9}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="GB",
         help="the least memory of each GPU",
     )
-    add("--gpu-count", type=_count, default=0, metavar="N", help="how many, on one machine")
+    add("--gpu-count", type=positive, default=0, metavar="N", help="how many, on one machine")
     add(
         "--library",
         action="append",
@@ -154,9 +155,3 @@ def _quantity(units: Mapping[str, float], examples: str) -> Callable[[str], floa
         return float(match[1]) * units[match[2]]
 
     return parse
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, not {text!r}")
-    return int(text)

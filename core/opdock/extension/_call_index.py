@@ -1,7 +1,7 @@
 """Maps a call's arguments to its cached binary, so that a warm load skips planning.
 
 Each record lists the variables, compilers, files and devices that the plan depended on. If one has
-changed, the call is planned again. Records are in the cache's `extension-receipts` folder.
+changed, the call is planned again. Records are in the cache's `extension-calls` folder.
 """
 
 import hashlib
@@ -53,7 +53,7 @@ class CallIndex:
         installed = opdock.__version__, torch_identity(), TORCH_FOLDER, sys.prefix
         facts = vars(extension), content, installed, python_identity(), platform.machine()
         key = hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
-        self._entry = _cache.op_folder(cache, "extension", "receipts", extension.name) / key
+        self._entry = _cache.op_folder(cache, "extension", "calls", extension.name) / key
 
     def look_up(self) -> Binary | None:
         for text in _cache.read_all(self._entry, ".json"):

@@ -59,8 +59,8 @@ def _vendor_libraries(backend: Backend, flags: list[str]) -> tuple[list[Library]
     """Takes out such flags as -lcublas. Wheels hold no libcublas.so for the linker to find."""
     libraries, rest = [], []
     for option, value in _flags.pairs(flags, ["-l"]):
-        is_open = option and not _libraries.linked_file(value, flags)
-        if is_open and isinstance(found := _libraries.ask_vendor(backend, value), Library):
+        is_unresolved = option and not _libraries.linked_file(value, flags)
+        if is_unresolved and isinstance(found := _libraries.ask_vendor(backend, value), Library):
             libraries.append(found)
         else:
             rest.append(option + value)

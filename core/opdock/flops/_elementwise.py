@@ -48,11 +48,11 @@ def _pool(dimensions: int) -> Formula:
     return formula
 
 
-def _bags(out: Any, rows: Tensor, indices: Tensor, *_: Any) -> Cost:
+def _embedding_bag(out: Any, rows: Tensor, indices: Tensor, *_: Any) -> Cost:
     return Cost(elementwise=indices.numel() * rows.size(1))
 
 
-def _picked(out: Any, x: Tensor, target: Tensor, *_: Any, **__: Any) -> Cost:
+def _nll_loss(out: Any, x: Tensor, target: Tensor, *_: Any, **__: Any) -> Cost:
     return Cost(elementwise=target.numel())
 
 
@@ -129,8 +129,8 @@ _NAMES: dict[Formula, str] = {
     _per_input(2 * 4): "upsample_bilinear2d_backward",
     _per_input(2 * 8): "upsample_trilinear3d_backward",
     _per_input(2 * 16): "upsample_bicubic2d_backward",
-    _bags: "_embedding_bag _embedding_bag_forward_only _embedding_bag_backward",
-    _picked: "nll_loss_forward nll_loss2d_forward",
+    _embedding_bag: "_embedding_bag _embedding_bag_forward_only _embedding_bag_backward",
+    _nll_loss: "nll_loss_forward nll_loss2d_forward",
     _scattered: "scatter_add scatter_reduce",
     _put: "index_put _index_put_impl _unsafe_index_put",
     _distances: "_cdist_forward _pdist_forward",

@@ -25,14 +25,16 @@ def _attention(out: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **_
     return Cost(macs=scores * (query.size(-1) + value.size(-1)), elementwise=scores * SOFTMAX)
 
 
-def _flex_backward(out: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Cost:
+def _attention_backward_cost(
+    out: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any
+) -> Cost:
     """Leaves out the scores that a kernel recomputes, so that every kernel gives one answer."""
     forward = _attention(out, query, key, value)
     return Cost(macs=2 * forward.macs, elementwise=_scores(query, key) * SOFTMAX_BACKWARD)
 
 
 def _attention_backward(out: Any, grad: Tensor, *args: Any, **_: Any) -> Cost:
-    return _flex_backward(out, *args)
+    return _attention_backward_cost(out, *args)
 
 
 def _multi_head(
@@ -108,7 +110,7 @@ FORMULAS: dict[str, Formula] = {
     **dict.fromkeys(_KERNELS, _attention),
     **{f"{kernel}_backward": _attention_backward for kernel in _KERNELS},
     "higher_order::flex_attention": _attention,
-    "higher_order::flex_attention_backward": _flex_backward,
+    "higher_order::flex_attention_backward": _attention_backward_cost,
     "aten::_native_multi_head_attention": _multi_head,
     "aten::_transformer_encoder_layer_fwd": _encoder_layer,
     "aten::mkldnn_rnn_layer": _onednn_lstm,

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from opdock._text import describe_exception
 from opdock.errors import OpdockError
-from opdock.flops._tensors import memory_of, tensors_in
+from opdock.flops._tensors import storage_key, tensors_in
 
 _MAX_COPIED_ELEMENTS = 2**20
 _META = torch.device("meta")
@@ -93,8 +93,8 @@ class MetaValues:
         return out
 
     def _forget(self, written: Sequence[Tensor]) -> None:
-        memory = set(map(memory_of, written))
-        for tensor in [each for each in self._cpu_copies if memory_of(each) in memory]:
+        memory = set(map(storage_key, written))
+        for tensor in [each for each in self._cpu_copies if storage_key(each) in memory]:
             del self._cpu_copies[tensor]
 
 

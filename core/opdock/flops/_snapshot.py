@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from opdock._torch_state import RandomState, started_modules
-from opdock.flops._tensors import is_dense, memory_of, tensors_in
+from opdock.flops._tensors import is_dense, storage_key, tensors_in
 
 
 class _SavedTensor:
@@ -44,7 +44,7 @@ class _SavedTensor:
 
 def _form(tensor: Tensor) -> tuple[object, ...]:
     layout = (tensor.shape, tensor.stride()) if _is_plain(tensor) else ()
-    return memory_of(tensor), tensor.dtype, *layout
+    return storage_key(tensor), tensor.dtype, *layout
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -104,7 +104,7 @@ class Snapshot:
 
     def before_write(self, tensors: object) -> None:
         for tensor in tensors_in(tensors):
-            for saved in self._tensors.get(memory_of(tensor), ()):
+            for saved in self._tensors.get(storage_key(tensor), ()):
                 saved.copy_values()
 
     def restore(self) -> None:
@@ -129,7 +129,7 @@ class Snapshot:
                 pending.append(vars(value))
             elif isinstance(value, Tensor):
                 saved = _SavedTensor(value)
-                self._tensors[memory_of(value)].append(saved)
+                self._tensors[storage_key(value)].append(saved)
                 self._undo.append(saved.restore)
                 pending.append(saved.grad)
             else:

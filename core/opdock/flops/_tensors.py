@@ -49,6 +49,6 @@ def elements(tensor: Tensor) -> int:
     return tensor.values().numel() if is_sparse(tensor) else tensor.numel()
 
 
-def memory_of(tensor: Tensor) -> int:
+def storage_key(tensor: Tensor) -> int:
     """A key that a tensor shares with its views."""
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)

@@ -22,7 +22,7 @@ class DriverError(OpdockError):
 
 
 class KernelFault(DriverError):
-    """A kernel went wrong while it ran. Memory may be spoilt, so nothing falls back."""
+    """A kernel went wrong while it ran. Memory may be corrupted, so nothing falls back."""
 
 
 class Shape(NamedTuple):

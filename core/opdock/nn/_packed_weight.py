@@ -12,10 +12,8 @@ from torch.utils._pytree import tree_map_only
 
 from opdock import ops
 from opdock.errors import OpdockError
+from opdock.nn._tensor_metadata import needs_no_values
 from opdock.ops._quantized import Quantized
-
-_METADATA = {"size", "dim", "ndimension", "numel", "nelement", "__len__", "stride", "element_size"}
-_VIEWS = {"T", "mT", "H", "mH", "real"}
 
 # So that tied layers give the same object, as tied parameters are.
 _alive: "weakref.WeakValueDictionary[Any, PackedWeight]" = weakref.WeakValueDictionary()
@@ -97,10 +95,7 @@ class PackedWeight(Tensor):
             return self if name == "requires_grad_" else None
         if name == "data_ptr":  # programs compare these to find ties
             return self.quantized.codes.data_ptr()
-        is_property = name == "__get__" and attribute not in _VIEWS
-        if is_property or name in _METADATA or name.startswith(("is_", "_is_")):
-            return func(self, *args, **kwargs)
-        return NotImplemented
+        return func(self, *args, **kwargs) if needs_no_values(func) else NotImplemented
 
 
 def _on_copies(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -20,7 +20,6 @@ _VALUES = {
     "q": "an int",
     "d": "a float",
     "M": "a float32, bfloat16 or float16 tensor",
-    "N": "the sizes of a Nest",
     "S": "a strided tensor",
 }
 _TYPED = {
@@ -47,7 +46,7 @@ class Budget(NamedTuple):
 
 
 def budget(image: bytes, entry: str) -> Budget:
-    """Release 0.1 recorded none."""
+    """The entry point's recorded budget, or the default if its binary has none."""
     for kind, name, letters in _all_records(image):
         if (kind, name) == ("budget", entry):
             packs, f32_packs, threads = (ord(letter) - ord("a") for letter in letters)

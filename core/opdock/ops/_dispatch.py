@@ -98,7 +98,7 @@ class _Verdict:
     instead: Kernel | None  # what serves tensors that no kernel can take
     is_small: bool
     requires_grad: bool
-    is_ready: bool  # a kernel can take them as they lie, and writes to none
+    is_ready: bool  # a kernel can take them without a copy, and writes to none
     is_usual: bool = False  # `run` may call the kernel directly, unless autograd is recording
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from opdock.errors import OpdockError
 from opdock.ops._definition import Definition, Kernel, Trial
-from opdock.ops._reference_gradient import is_smooth
+from opdock.ops._reference_gradient import is_differentiable
 from opdock.ops._tensors import mapped, tensors_in
 
 #: Makes a new tensor of normal numbers, given its shape.
@@ -114,7 +114,7 @@ def differentiated(
     function: Callable[..., Any], arguments: Sequence[Any]
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The results, and each smooth argument's gradient, when the results' are `values`."""
-    arguments = mapped(lambda x: x.detach().requires_grad_(is_smooth(x)), list(arguments))
+    arguments = mapped(lambda x: x.detach().requires_grad_(is_differentiable(x)), list(arguments))
     # These hooks take the place of any that the program has set, as checkpointing does.
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
         results = tensors_in([function(*arguments)])

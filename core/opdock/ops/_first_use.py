@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from opdock import _signals, registry
 from opdock._log import warn_once
 from opdock._text import describe_exception
-from opdock._torch_state import apart_from_the_program
+from opdock._torch_state import isolated_torch_state
 from opdock.errors import OpdockError
 from opdock.gpu import KernelFault
 from opdock.ops._definition import Definition, Kernel
@@ -29,7 +29,7 @@ is_put_off = _put_off.get
 
 
 @contextlib.contextmanager
-def put_off() -> Iterator[None]:
+def deferred() -> Iterator[None]:
     """For stricter checks, from which the reference must not hide a wrong kernel."""
     token = _put_off.set(True)
     try:
@@ -78,7 +78,7 @@ def verify(
     dtypes = [torch.float32, *claimed]
     try:
         # Put off for other ops, which a plugin's callable may call in turn.
-        with put_off(), apart_from_the_program([device]):
+        with deferred(), isolated_torch_state([device]):
             if load is not None:
                 _Watched(load)(device.index or 0)
             for found, wanted in op.trial(op, _Watched(kernel), device, dtypes) if op.trial else ():

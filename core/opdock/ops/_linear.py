@@ -62,8 +62,8 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weight, *saved = ctx.saved_tensors
-        is_followed = torch.is_grad_enabled() or not _tensors.is_plain(grad)
-        multiply: Any = torch.mm if is_followed else _products.multiply
+        needs_plain_torch = torch.is_grad_enabled() or not _tensors.is_plain(grad)
+        multiply: Any = torch.mm if needs_plain_torch else _products.multiply
         grad, grad_weight = grad.contiguous(), None
         with torch._C._DisableAutocast():
             if saved:

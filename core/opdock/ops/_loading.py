@@ -57,7 +57,7 @@ class LoadedOp:
         self._device = "cpu" if device_type == "cpu" else f"{device_type}:{index}"
         #: Takes checked arguments, as the op's reference does.
         self.kernel = self._code if callable(self._code) else bound(op, self._code, self._device)
-        # Our CI runs CPU libraries on real processors. Users' cards run the rest before we do.
+        # Only a CPU library skips the check: its compilers and processors vary far less.
         self._needs_check = self.native and not (
             isinstance(self._code, HostLibrary) and device_type == "cpu"
         )

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from opdock import _settings
-from opdock._torch_state import apart_from_the_program
+from opdock._torch_state import isolated_torch_state
 from opdock.errors import OpdockError
 from opdock.ops._dispatch import is_traced
 from opdock.ops._tensors import NATIVE_DTYPES
@@ -115,16 +115,13 @@ def _engine_for(a: Tensor, b: Tensor) -> Engine:
 
 def choose(dtype: torch.dtype, layout: tuple[bool, bool]) -> Engine:
     """The CPU's engine for large products."""
-    name = _settings.matmul(_NAMES)
+    name = _settings.matmul()
     if name is None and torch.are_deterministic_algorithms_enabled():
         name = TORCH.name
     if dtype not in NATIVE_DTYPES:
         return TORCH
     has_onednn = torch._C._get_mkldnn_enabled()
     return _pinned(name, dtype) if name else _fastest(dtype, layout, has_onednn)
-
-
-_NAMES = tuple(each.name for each in ENGINES)
 
 
 @functools.cache
@@ -136,7 +133,7 @@ def usable(dtype: torch.dtype) -> tuple[Engine, ...]:
         except (AttributeError, RuntimeError):  # no oneDNN, or none for this dtype here
             return False
 
-    with apart_from_the_program():
+    with isolated_torch_state():
         return tuple(e for e in ENGINES if not (e.widens and dtype == torch.float32) and works(e))
 
 
@@ -158,8 +155,8 @@ def _fastest(dtype: torch.dtype, layout: tuple[bool, bool], has_onednn: bool) ->
     engines = [each for each in usable(dtype) if has_onednn or each.run is not _onednns]
     if len(engines) == 1:
         return TORCH
-    with apart_from_the_program():
-        # A slow engine can be a hundred times slower, so a small heat comes first.
+    with isolated_torch_state():
+        # A slow engine can be a hundred times slower, so a small trial comes first.
         seconds = _timed(engines, dtype, layout, (128, 256, 256), rounds=3)
         engines = [each for each in engines if seconds[each] < 5 * min(seconds.values())]
         seconds = _timed(engines, dtype, layout, _MEASURED, rounds=5)

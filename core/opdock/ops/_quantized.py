@@ -21,7 +21,7 @@ class Quantized:
     dtype: torch.dtype
     bits: int
     group_size: int
-    version: int = 1  # of the format
+    version: int = _format.VERSION
 
     @property
     def symmetric(self) -> bool:
@@ -76,7 +76,11 @@ class Quantized:
         numbers = header.tolist() if header.dtype == torch.int64 and header.dim() == 1 else []
         if numbers:  # first, since another version may lay out the rest in another way
             _format.check_version(numbers[0])
-        if len(numbers) < 5 or numbers[3] not in (0, 1) or numbers[4] not in (0, 1, 2):
+        if (
+            len(numbers) < 5
+            or numbers[3] not in (0, 1)
+            or numbers[4] not in range(len(_format.DTYPES))
+        ):
             raise ValueError(f"{prefix + 'header'!r} was cast, or to_tensors did not write it")
         version, bits, group_size, symmetric, dtype, *shape = numbers
         if symmetric and prefix + "offsets" in tensors and part("offsets").numel():

@@ -14,7 +14,7 @@ from opdock.errors import OpdockError
 from opdock.ops import _tensors
 
 
-def is_smooth(value: object) -> bool:
+def is_differentiable(value: object) -> bool:
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
 
@@ -27,7 +27,7 @@ def pull_back(
 ) -> list[Tensor]:
     """One gradient for each smooth tensor. `drawn_from` replays the forward pass's numbers."""
     leaves, shape = tree_flatten(list(arguments))
-    varied = [place for place, each in enumerate(leaves) if is_smooth(each)]
+    varied = [place for place, each in enumerate(leaves) if is_differentiable(each)]
     inputs = [leaves[place] for place in varied]
     smooth_results: list[int] = []
 
@@ -35,7 +35,7 @@ def pull_back(
         given = dict(zip(varied, tensors, strict=True))
         inputs = tree_unflatten([given.get(i, leaf) for i, leaf in enumerate(leaves)], shape)
         results = tree_leaves(reference(*inputs))
-        smooth_results[:] = [place for place, each in enumerate(results) if is_smooth(each)]
+        smooth_results[:] = [place for place, each in enumerate(results) if is_differentiable(each)]
         return [results[place] for place in smooth_results]
 
     def gradients() -> list[Tensor]:

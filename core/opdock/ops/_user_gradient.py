@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from opdock._torch_state import RandomState, is_capturing
 from opdock.ops import _tensors
 from opdock.ops._definition import Definition, Kernel
-from opdock.ops._reference_gradient import is_smooth, pull_back
+from opdock.ops._reference_gradient import is_differentiable, pull_back
 
 
 class UsersGradient:
@@ -61,7 +61,7 @@ class UsersGradient:
 
     def _varied(self, given: Sequence[Any]) -> list[Tensor]:
         """Of the backward op's arguments, those that get a gradient."""
-        return list(filter(is_smooth, _tensors.tensors_in(given[2 * self._results :])))
+        return list(filter(is_differentiable, _tensors.tensors_in(given[2 * self._results :])))
 
     def _reference_backward(self, *given: Any) -> list[Tensor]:
         count = self._results
@@ -104,7 +104,9 @@ class UsersGradient:
         else:
             flat = pull_back(self.name, self._reference, arguments, grads, ctx.drawn_from)
         found = iter(flat)
-        nested = tree_unflatten([next(found) if is_smooth(x) else None for x in leaves], ctx.shape)
+        nested = tree_unflatten(
+            [next(found) if is_differentiable(x) else None for x in leaves], ctx.shape
+        )
         # torch wants one None, and not a list of them, for an argument such as int[].
         pairs = zip(nested, arguments, strict=True)
         return [each if _tensors.tensors_in([given]) else None for each, given in pairs]

@@ -12,7 +12,7 @@ from opdock.optim._optimizer import MultiTensorOptimizer
 
 
 class Adagrad(MultiTensorOptimizer, torch.optim.Adagrad):
-    """`torch.optim.Adagrad`, with the three more options of `opdock.optim.Adam`."""
+    """`torch.optim.Adagrad`, with Adam's max_grad_norm, state_dtype and stochastic_rounding."""
 
     _op = OP
 

@@ -30,7 +30,7 @@ class Needs(NamedTuple):
     first_state: Mapping[str, float]
     takes_sparse: bool
     whole_tensors: bool
-    coded_op: Definition | None = None  # steps the parameters that have 8-bit state
+    coded_op: Definition | None  # steps the parameters that have 8-bit state
 
 
 class GroupWork:

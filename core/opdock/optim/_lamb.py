@@ -21,7 +21,7 @@ class Lamb(MultiTensorOptimizer):
         bias_correction: correct both moments, as Adam does.
         eps_inside_sqrt: add `eps` before the root is taken.
 
-    The other keyword-only options are those of `opdock.optim.Adam`.
+    Each other keyword-only option means what it does in `opdock.optim.Adam`.
     """
 
     _op = OP

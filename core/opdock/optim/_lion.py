@@ -12,7 +12,7 @@ from opdock.optim._optimizer import MultiTensorOptimizer
 class Lion(MultiTensorOptimizer):
     """Lion (Chen et al., 2023): each element moves by `lr`, against the sign of its momentum.
 
-    Decay is decoupled. The keyword-only options are those of `opdock.optim.Adam`.
+    Decay is decoupled. Each keyword-only option means what it does in `opdock.optim.Adam`.
     """
 
     _op = OP

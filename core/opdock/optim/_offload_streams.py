@@ -1,6 +1,6 @@
 """Takes one device's gradients down to the host, and its weights back up. Every wait is here.
 
-While the host steps a bucket, the next one comes down and the last one goes up. So three staging
+While the host steps a bucket, the next comes down and the previous one goes up. So three staging
 buffers are used in turn. A bucket's 16-bit weights go up from the buffer that held its gradients.
 """
 

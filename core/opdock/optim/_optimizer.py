@@ -94,7 +94,7 @@ class MultiTensorOptimizer(Optimizer):
         self._options(group)
         _step.number("lr", group["lr"])
         _clip_limit(group)
-        if group.get("state_bits") == 8 and self._coded_op is None:
+        if group.get("state_bits") not in (None, 32) and self._coded_op is None:
             raise ValueError(
                 f"{type(self).__name__} has no 8-bit state; leave out state_bits, or use AdamW"
             )

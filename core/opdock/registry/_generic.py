@@ -16,7 +16,7 @@ from opdock.hookspecs import Capability, Detection, Device, hookimpl
 NAME = "generic"
 
 # By a plugin's usual name: torch's device type, its field of TorchBuild, and the driver's files.
-_SIGNS = {
+_DRIVER_HINTS = {
     "cuda": ("cuda", "cuda", ("/dev/nvidiactl", "/dev/dxg", "/dev/nvhost-ctrl", "/dev/nvgpu")),
     "rocm": ("cuda", "hip", ("/dev/kfd", "/dev/dxg")),
     "xpu": ("xpu", "xpu", ("/dev/dri", "/dev/dxg")),
@@ -30,7 +30,7 @@ def may_find_device(plugins: Collection[str], served: Collection[str], out_of_tr
         return "mps" not in (*plugins, *served)
     if out_of_tree and set(served) <= {"cpu"}:
         return True
-    for plugin, (device_type, build_field, files) in _SIGNS.items():
+    for plugin, (device_type, build_field, files) in _DRIVER_HINTS.items():
         claimed = plugin in plugins or device_type in served
         has_driver = sys.platform == "win32" or any(map(os.path.exists, files))
         if not claimed and has_driver and getattr(host.torch_build(), build_field, None):

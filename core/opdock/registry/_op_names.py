@@ -2,7 +2,10 @@
 
 import os
 import pkgutil
+from collections.abc import Iterable
 
+from opdock._text import listing
+from opdock.errors import OpdockError
 from opdock.registry._registry import entries
 
 _FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "ops", "_builtin")
@@ -29,3 +32,9 @@ DEEPSPEED_NAMES = {
 def op_names() -> list[str]:
     """Ours, and those that installed packages publish."""
     return list(dict.fromkeys([*BUILT_IN, *(entry.name for entry in entries("opdock.ops"))]))
+
+
+def require_known(names: Iterable[str]) -> None:
+    known = op_names()
+    if unknown := [name for name in names if name not in known]:
+        raise OpdockError(f"there is no op {unknown[0]!r}.", fix=f"choose from {listing(known)}")

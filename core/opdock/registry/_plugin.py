@@ -53,10 +53,15 @@ def guarded(stage: str) -> Iterator[None]:
 
 
 def import_target(target: str) -> object:
+    with guarded(f"importing {target}"):
+        return resolve_target(target)
+
+
+def resolve_target(target: str) -> object:
+    """The object that an entry point's `module` or `module:attribute` names."""
     module, _, attributes = target.partition(":")
     path = attributes.split(".") if attributes else []
-    with guarded(f"importing {target}"):
-        return functools.reduce(getattr, path, importlib.import_module(module))
+    return functools.reduce(getattr, path, importlib.import_module(module))
 
 
 class Plugin:

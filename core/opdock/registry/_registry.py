@@ -177,11 +177,11 @@ def ask_each(
     hook: str,
     calls: Sequence[dict[str, Any]],
     isolated: bool = True,
-    has_passed: bool = False,
+    is_rehearsed: bool = False,
 ) -> list[Any]:
     """The same for several sets of arguments, whose probes then share one interpreter.
 
-    `has_passed` says that an earlier process has made the rehearsal.
+    `is_rehearsed` says that an earlier process has made the rehearsal.
     """
     with _lock():
         slot = _slot(name)
@@ -191,7 +191,7 @@ def ask_each(
         return [None] * len(calls)
     try:
         if not isolated or slot.local is not None:
-            return slot.call_here(hook, calls, has_passed)
+            return slot.call_here(hook, calls, is_rehearsed)
         answers = ask_isolated([slot.question(hook, serialize(arguments)) for arguments in calls])
         return [_result_of(hook, answer) for answer in answers]
     except PluginFault as fault:

@@ -22,9 +22,8 @@ from opdock.registry._plugin import PluginFault, import_target
 
 Calls = Sequence[tuple[str, dict[str, Any]]]  # hooks, with their serialized arguments
 
-_FORK_WAIT_SECONDS = (
-    5.0  # after this, a fork beside threads may be waiting for a lock that one held
-)
+# After this, a fork beside threads may be waiting for a lock that one of them held.
+_FORK_WAIT_SECONDS = 5.0
 _IMPORT_TIMEOUTS = 5  # a vendor's torch package may compile something when it is first imported
 
 # By target, and by hook or None for the import alone. None means that the child survived.

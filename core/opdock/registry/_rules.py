@@ -10,7 +10,7 @@ from opdock.registry._serialize import ContractViolation, validate
 
 _FILE_NAME = re.compile(r"\w[\w.+-]*", re.ASCII)
 
-#: For messages alone: names that people take for a real backend's.
+#: `opdock new` refuses these, and an op's sources are checked against them for typos.
 USUAL_NAMES = ("generic", "cpu", "cuda", "rocm", "sim", "xpu", "mps")
 
 

@@ -31,10 +31,8 @@ class Slot:
         self._backend: Backend | None = None
         self._masks: dict[str, str | None] = {}
 
-    def question(
-        self, hook: str | None = None, arguments: dict[str, Any] | None = None
-    ) -> Question:
-        return Question(self.name, self.target, hook, arguments or {})
+    def question(self, hook: str | None, arguments: dict[str, Any]) -> Question:
+        return Question(self.name, self.target, hook, arguments)
 
     def plugin(self) -> Plugin:
         """The plugin in this process. Call it only once the probe has passed."""
@@ -42,9 +40,11 @@ class Slot:
             self._plugin = Plugin(import_target(self.target) if self.local is None else self.local)
         return self._plugin
 
-    def call_here(self, hook: str, calls: Sequence[dict[str, Any]], has_passed: bool) -> list[Any]:
+    def call_here(
+        self, hook: str, calls: Sequence[dict[str, Any]], is_rehearsed: bool
+    ) -> list[Any]:
         """Call a hook in this process. In a user's program, its first call is rehearsed."""
-        if has_passed or self.local is not None or _subprocess.is_child():
+        if is_rehearsed or self.local is not None or _subprocess.is_child():
             return [self.plugin().call(hook, arguments) for arguments in calls]
         if hook not in self._hooks:
             return [None] * len(calls)  # so a load from a bundle may need no child and no import

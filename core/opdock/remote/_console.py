@@ -1,5 +1,6 @@
 """Standard output is the job's alone. opdock's messages go to standard error."""
 
+import codecs
 import sys
 from typing import TextIO
 
@@ -12,10 +13,10 @@ def note(text: str) -> None:
         print(f"opdock: {printable(text)}", file=sys.stderr, flush=True)
 
 
-def show(stream: TextIO, data: bytes) -> None:
+def show(stream: TextIO, data: bytes, decoder: codecs.IncrementalDecoder) -> None:
     if hasattr(stream, "buffer"):
         stream.flush()
         stream.buffer.write(data)
     else:  # a notebook's, or a StringIO
-        stream.write(data.decode(errors="replace"))
+        stream.write(decoder.decode(data))
     stream.flush()

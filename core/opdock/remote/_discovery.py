@@ -1,8 +1,5 @@
 """Loads the runner that was named, and no other: a broken one cannot affect the rest."""
 
-import functools
-import importlib
-
 import pluggy
 
 from opdock import _signals
@@ -10,6 +7,7 @@ from opdock._text import describe_exception, listing
 from opdock.errors import OpdockError
 from opdock.hookspecs import RunnerHooks
 from opdock.registry import find_entries
+from opdock.registry._plugin import resolve_target
 from opdock.remote._runner import Runner
 
 
@@ -29,7 +27,7 @@ def load_runner(name: str) -> Runner:
             fix="uninstall all but one",
         )
     try:
-        return _ask(entries[0].target)
+        return _import_runner(entries[0].target)
     except OpdockError:
         raise
     except (Exception, SystemExit) as error:
@@ -41,12 +39,10 @@ def load_runner(name: str) -> Runner:
         ) from error
 
 
-def _ask(target: str) -> Runner:
-    module, _, attributes = target.partition(":")
-    path = attributes.split(".") if attributes else []
+def _import_runner(target: str) -> Runner:
     manager = pluggy.PluginManager("opdock")
     manager.add_hookspecs(RunnerHooks)
-    manager.register(functools.reduce(getattr, path, importlib.import_module(module)), "runner")
+    manager.register(resolve_target(target), "runner")
     if not manager.hook.opdock_runner.get_hookimpls():
         raise TypeError("it has no opdock_runner marked with @opdock.hookimpl")
     runner = manager.hook.opdock_runner()

@@ -1,6 +1,7 @@
 """Follows a started job to its end. An interrupt stops the job, and its files still come back."""
 
 import base64
+import codecs
 import contextlib
 import json
 import queue
@@ -44,6 +45,8 @@ class Relay:
         self._connection, self._downloader, self._timeout = connection, downloader, timeout
         self._chunks: queue.Queue[bytes | Exception] = queue.Queue(maxsize=16)
         self._done = threading.Event()
+        decoder = codecs.getincrementaldecoder("utf-8")  # a chunk may end inside a character
+        self._decoders = {stream: decoder("replace") for stream in ("stdout", "stderr")}
         self._interrupted_at: float | None = None
         #: Why the job was stopped from this side. The caller raises it once the files are safe.
         self.interruption: BaseException | None = None
@@ -84,7 +87,7 @@ class Relay:
 
     def _show(self, stream: str, data: bytes) -> None:
         try:
-            show(getattr(sys, stream), data)
+            show(getattr(sys, stream), data, self._decoders[stream])
         except OSError as error:  # as under `| head`
             _signals.reraise_if_from_handler(error)
             self.interruption = self.interruption or error

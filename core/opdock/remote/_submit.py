@@ -132,5 +132,5 @@ def _explain_errors_of(runner: Runner) -> Iterator[None]:
         raise OpdockError(
             f"{type(runner).__name__} failed.",
             found=describe_exception(error),
-            fix="mend the cause above and run it again, or use another runner",
+            fix="fix the cause above and run it again, or use another runner",
         ) from error

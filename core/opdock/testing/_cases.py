@@ -178,9 +178,8 @@ def _contest_rivals(
         parameters(sizes, dtype, device), max_grad_norm=clip, state_dtype=dtype
     )
     params = parameters(sizes, dtype, device)
-    theirs = cache(
-        partial(fastest, contest.torch, params)
-    )  # so that a refusal costs only torch's side
+    # Made on first use, so that a refusal costs only torch's side.
+    theirs = cache(partial(fastest, contest.torch, params))
 
     def torch_step() -> None:
         if clip:

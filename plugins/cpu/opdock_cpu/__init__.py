@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import opdock
 from opdock import Capability, Detection, Device, Recipe, Sources, Toolchain, Unavailable, host
 
-OPDOCK_CONTRACT = 1
+OPDOCK_CONTRACT = 2
 
 
 @opdock.hookimpl

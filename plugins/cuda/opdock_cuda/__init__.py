@@ -8,7 +8,7 @@ from opdock_cuda._libraries import opdock_find_library
 from opdock_cuda._toolchain import opdock_kernels, opdock_recipes, opdock_targets, opdock_toolchains
 from opdock_cuda._usage import opdock_usage
 
-OPDOCK_CONTRACT = 1
+OPDOCK_CONTRACT = 2
 
 __all__ = [
     "opdock_capabilities",

@@ -87,8 +87,12 @@ def opdock_targets(requested: str | None, present: Sequence[str]) -> list[str] |
         return Unavailable(
             reason=f"{error}{where}", fix="write targets like 8.6, 9.0a, 8.6+PTX, sm_90 or Hopper"
         )
+    compilers = _search.compilers()
+    newest = max((each.version for each in compilers if not each.rejected), default=())
+    # As at first use, a card that is newer than every compiler is built for its major version.
+    present = list(dict.fromkeys(_targets.substitute(each, newest) or each for each in present))
     return gpu.targets(
-        _search.compilers(),
+        compilers,
         wanted or present,
         defaults=_targets.DEFAULTS,
         examine=_examine,

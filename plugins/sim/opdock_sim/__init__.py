@@ -13,7 +13,7 @@ from opdock_sim import _machine
 if TYPE_CHECKING:
     from opdock_sim._traffic import Traffic
 
-OPDOCK_CONTRACT = 1
+OPDOCK_CONTRACT = 2
 
 __all__ = ["count_traffic", "count_waits"]
 

@@ -86,7 +86,7 @@ def _visible(count: int) -> list[int]:
     named = mask.replace(" ", "").split(",")
     if not set(named) <= set(numbers) or len(set(named)) < len(named):
         raise OpdockError(
-            "SIM_VISIBLE_DEVICES shows no device.",
+            "SIM_VISIBLE_DEVICES is not a list of distinct devices.",
             found=f"it is {mask!r}, and the devices are {','.join(numbers)}",
             fix="list some of those, each once, or unset it",
         )

@@ -53,6 +53,13 @@ def test_native_means_the_visible_cards_as_it_does_for_an_extension(install, mon
     assert opdock_targets("Native", ["sm_86"]) == ["sm_86"]
 
 
+def test_a_visible_card_that_is_newer_than_the_compiler_is_built_for_its_major(install):
+    install(*CUDA_12_8)
+    assert opdock_targets(None, ["sm_121", "sm_120"]) == ["sm_120"]
+    install(*CUDA_13)
+    assert opdock_targets(None, ["sm_121"]) == ["sm_121"]
+
+
 def test_ptx_needs_a_driver_as_new_as_its_compiler_and_a_cubin_only_its_major(install):
     install(*CUDA_12_8)
     needs = [opdock_recipes(SOURCES, each)[0].needs_runtime for each in ("compute_80", "sm_80")]

@@ -9,13 +9,14 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.nn.parameter import is_lazy
 
-from opdock._torch_state import apart_from_the_program
+from opdock._torch_state import isolated_torch_state
 from opdock.errors import OpdockError
 from opdock.integrations._extras import require
 from opdock.integrations._safetensors import _file
 from opdock.integrations._safetensors._slots import Slot, identity_of, misfits, slots_of
 from opdock.io._checks import FilePath, checked_path
 from opdock.nn._optimize._forward import uninstall
+from opdock.nn._packed_weight import PackedWeight
 from opdock.nn._quantized_layers import pack_layer
 from opdock.ops import _tensors
 from opdock.ops._quantized import Quantized
@@ -33,7 +34,7 @@ def save_quantized(model: Module, path: FilePath) -> None:
     entries: dict[str, dict[str, Any]] = {}
     tensors: dict[str, Tensor] = {}
     first_of: dict[int, str] = {}
-    with apart_from_the_program():
+    with isolated_torch_state():
         for key, slot in slots.items():
             first, layer = first_of.setdefault(slot.tie, key), slot.module
             entries[key] = {
@@ -66,7 +67,7 @@ def load_quantized(model: M, path: FilePath, *, device: torch.device | str | Non
     default = torch.get_default_device()
     default = torch.device("cpu") if default.type == "meta" else default
     values: dict[str, Any] = {}
-    with apart_from_the_program(), _file.opened(name) as file:
+    with isolated_torch_state(), _file.opened(name) as file:
         if found := list(misfits(model, slots, file.manifest)):
             raise _for_another_model(name, found)
         entries = {key: each for key, each in file.manifest["entries"].items() if key in slots}
@@ -123,6 +124,8 @@ def _read(file: _file.Reader, entry: Mapping[str, Any], device: Any, old: Tensor
         parts = {name: part.to(device, copy=True) for name, part in parts.items()}
         return dataclasses.replace(quantized, **parts)
     tensor = file.tensor(key).to(device, copy=True)
+    if isinstance(old, PackedWeight):  # it was frozen only because it was packed
+        return Parameter(tensor)
     return Parameter(tensor, old.requires_grad) if isinstance(old, Parameter) else tensor
 
 

@@ -131,7 +131,8 @@ def _path_of(descriptor: int) -> str:
 
 
 def _validate(buffer: Tensor, path: str, offset: int) -> None:
-    held = buffer.cpu().contiguous().view(-1).view(torch.uint8)
+    # Not view(-1): that keeps the stride of a lone element, and then bytes cannot be viewed.
+    held = buffer.cpu().contiguous().as_strided((buffer.numel(),), (1,)).view(torch.uint8)
     if not torch.equal(io.read(path, torch.empty_like(held), offset=offset).result(), held):
         raise OpdockError(
             f"{path} differs from the buffer after a transfer at offset {offset}.",

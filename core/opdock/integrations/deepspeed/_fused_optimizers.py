@@ -1,6 +1,6 @@
 """DeepSpeed's `fused_adam`, `fused_lion` and `fused_lamb` modules, on our ops.
 
-As in DeepSpeed's kernels, the overflow flag is never read. Chunks are the kernel's own affair.
+As in DeepSpeed's kernels, the overflow flag is never read. `chunk_size` is ignored.
 """
 
 import threading

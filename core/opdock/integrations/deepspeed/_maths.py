@@ -11,7 +11,7 @@ from opdock.ops._builtin.lamb import lamb_options
 from opdock.ops._builtin.lion import lion_options
 
 
-def _single(*values: Any) -> tuple[float, ...]:
+def _as_float32(*values: Any) -> tuple[float, ...]:
     """DeepSpeed's kernels take floats. That moves 1 - 0.999 by a part in 10^5, and so the state."""
     layout = f"{len(values)}f"
     return struct.unpack(layout, struct.pack(layout, *values))
@@ -34,7 +34,7 @@ def adam(
     bias_correction: bool,
     grad_scale: float = 1.0,
 ) -> Update:
-    options = adam_options(float(lr), _single(beta1, beta2), eps, decay, decoupled, False)
+    options = adam_options(float(lr), _as_float32(beta1, beta2), eps, decay, decoupled, False)
     if bias_correction:
         return Update(options, _steps_taken(step), float(grad_scale))
     # Our kernel always corrects, so it takes a first step, with numbers that undo the correction.
@@ -53,7 +53,7 @@ def adagrad(step: int, lr: float, eps: float, decay: float) -> Update:
 
 
 def lion(step: int, lr: float, beta1: float, beta2: float, decay: float) -> Update:
-    return Update(lion_options(float(lr), _single(beta1, beta2), decay))
+    return Update(lion_options(float(lr), _as_float32(beta1, beta2), decay))
 
 
 def lamb(
@@ -71,7 +71,7 @@ def lamb(
 ) -> Update:
     limits = (least_trust, most_trust)
     options = lamb_options(
-        float(lr), _single(beta1, beta2), eps, decay, False, eps_mode == 0, limits
+        float(lr), _as_float32(beta1, beta2), eps, decay, False, eps_mode == 0, limits
     )
     taken = _steps_taken(step)
     if bias_correction:  # DeepSpeed corrects the rate, and takes its norms of uncorrected moments

@@ -18,13 +18,13 @@ _LEAST_ROOM = 128
 _tensors_of = attrgetter("keys", "values")
 
 
-def _is_hugging_faces(kind: type, *names: str) -> bool:
+def _is_transformers_class(kind: type, *names: str) -> bool:
     """A subclass may store something else."""
     return kind.__module__ == "transformers.cache_utils" and kind.__name__ in names
 
 
 def is_dynamic_cache(cache: object) -> bool:
-    return _is_hugging_faces(type(cache), "DynamicCache") and hasattr(cache, "layers")
+    return _is_transformers_class(type(cache), "DynamicCache") and hasattr(cache, "layers")
 
 
 class CacheStore:
@@ -61,7 +61,7 @@ class CacheStore:
         decoder, layers = self._decoder, cache.layers
         if len(layers) != len(decoder.layers) or getattr(cache, "offloading", False):
             return False
-        if not all(_is_hugging_faces(kind, *_LAYERS) for kind in set(map(type, layers))):
+        if not all(_is_transformers_class(kind, *_LAYERS) for kind in set(map(type, layers))):
             return False
         length, *other_lengths = {layer.get_seq_length() for layer in layers}
         windows = (getattr(layer, "sliding_window", self._window) for layer in layers)

@@ -59,7 +59,7 @@ def stand_in(module: Module, **children: Module) -> Module:
 
 
 def holds(module: Module, claim: Callable[[], bool], modes: Sequence[bool] = (True, False)) -> bool:
-    """Whether a claim about a stand-in is true in each mode, with no chance and no side effect."""
+    """Whether a claim about a stand-in holds in each mode, with no randomness or side effect."""
     random_state, before = RandomState([]), _state(module)
     try:
         for is_training in modes:

@@ -5,12 +5,11 @@ Names only say which child might be which part. The stand-in shows whether they 
 
 import math
 from collections.abc import Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import Module, functional
+from torch.nn import Module
 
 from opdock.nn._optimize._checking import Probe, computes, draw, inputs, stand_in
 from opdock.nn._optimize._layers import Norm, find_norm, has_own_weights
@@ -50,7 +49,7 @@ class NotADecoder(Exception):
     """Its text is the reason that `explain` gives."""
 
 
-class Form(NamedTuple):
+class DecoderOptions(NamedTuple):
     """The options of a `Decoder`."""
 
     head_size: int
@@ -87,7 +86,7 @@ def computing_modules(model: Any) -> Iterator[Module]:
         yield from (each for role, each in parts_of(layer).items() if role not in MATRICES)
 
 
-def form_of(model: Any) -> Form:
+def form_of(model: Any) -> DecoderOptions:
     layers = [parts_of(each) for each in model.layers]
     if not layers:
         raise NotADecoder("it has no layers")
@@ -100,13 +99,14 @@ def form_of(model: Any) -> Form:
     size, scale = (getattr(attention, name, None) for name in ("head_dim", "scaling"))
     if not (isinstance(size, int) and isinstance(scale, float | int)):
         raise NotADecoder("its attention has no head_dim and scaling")
-    return Form(size, norm.eps, scale, _activation_of(layers[0]["activation"]), norm.offset)
+    return DecoderOptions(
+        size, norm.eps, scale, _activation_of(layers[0]["activation"]), norm.offset
+    )
 
 
 def _activation_of(module: Module) -> Activation:
-    functions = functional.silu, functional.gelu, partial(functional.gelu, approximate="tanh")
     *_, sample = inputs(16, (0.1, 3.0, 1000.0))
-    for name, function in zip(ACTIVATIONS, functions, strict=True):
+    for name, function in ACTIVATIONS.items():
         if not module.state_dict() and computes(module, lambda _, x, f=function: f(x), [sample]):
             return name
     raise NotADecoder("its activation is neither SiLU nor a GELU")
@@ -122,7 +122,7 @@ def window_of(model: Any) -> float:
     return min((each for each in sizes if isinstance(each, int)), default=math.inf)
 
 
-def decoder_of(model: Any, form: Form) -> Decoder:
+def decoder_of(model: Any, form: DecoderOptions) -> Decoder:
     """With the model's weights as they are now."""
     layers = []
     for parts in map(parts_of, model.layers):
@@ -155,7 +155,7 @@ def _weight_of(module: Module) -> Tensor:
     return weight
 
 
-def narrow_stand_in(model: Any, form: Form) -> Any:
+def narrow_stand_in(model: Any, form: DecoderOptions) -> Any:
     """The model's own code around small float64 parts, whose norms have no offset.
 
     Scores and values are large, so that a cap or a clamp shows. The embeddings are larger still,

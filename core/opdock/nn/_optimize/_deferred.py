@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_map_only
 
 from opdock import _log, ops
 from opdock.errors import OpdockError
+from opdock.nn._tensor_metadata import needs_no_values
 from opdock.ops import _autograd, _linear, _tensors
 
 Step = Callable[[Tensor], Tensor]
@@ -27,9 +28,6 @@ Step = Callable[[Tensor], Tensor]
 # None outside a training call with labels. Inside, whether that call is being checkpointed.
 _call: ContextVar[bool | None] = ContextVar("opdock_deferring", default=None)
 
-# These need no values, and neither do predicates, nor properties other than the views.
-_METADATA = {"size", "dim", "numel", "__len__", "stride", "storage_offset", "element_size"}
-_VIEWS = {"data", "T", "mT", "H", "mH", "real"}
 _RESHAPES = ("view", "reshape", "flatten", "contiguous", "__getitem__")
 _POWERS = {"div": -1, "__truediv__": -1, "mul": 1, "__mul__": 1, "__rmul__": 1}
 _KEEP = 'keep them with opdock.optimize(model, skip="loss")'
@@ -156,7 +154,7 @@ class DeferredLogits(Tensor):
             return func(self, *args, **kwargs) if self._real is None else NotImplemented
         if self._real is not None:
             return NotImplemented
-        if _needs_no_values(func, name):
+        if needs_no_values(func):
             return func(self, *args, **kwargs)
         if not self._records:
             return NotImplemented
@@ -169,12 +167,6 @@ class DeferredLogits(Tensor):
         made = _Defer.apply(self._head, noted, (*self._steps, step), *self._head.factors)
         made._parent, made._records = self, torch.is_grad_enabled()
         return made
-
-
-def _needs_no_values(func: Any, name: str) -> bool:
-    if name == "__get__":
-        return getattr(func.__self__, "__name__", "data") not in _VIEWS
-    return name in _METADATA or name.startswith(("is_", "_is_"))
 
 
 def _step(func: Any, args: Sequence[Any], kwargs: Any, x: Tensor) -> Any:
@@ -215,7 +207,7 @@ class _Reveal(torch.autograd.Function):
 
 
 class _Defer(torch.autograd.Function):
-    """Its backward pass serves only autograd functions, which take a tensor without asking it."""
+    """Its backward pass runs only for autograd Functions, which bypass `__torch_function__`."""
 
     @staticmethod
     def forward(ctx: Any, head: _Head, noted: _Noted, steps: Any, *factors: Any) -> DeferredLogits:

@@ -12,7 +12,7 @@ from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.autograd import forward_ad
 from torch.nn import Module
 
-from opdock._torch_state import apart_from_the_program
+from opdock._torch_state import isolated_torch_state
 from opdock.nn._optimize._attention import find_attention
 from opdock.nn._optimize._generation import find_generation
 from opdock.nn._optimize._layers import find_gelu, find_linear, find_norm
@@ -28,7 +28,7 @@ _FINDERS: tuple[Finder, ...] = (
 
 def find(module: Module, parts: Collection[str]) -> Finding:
     reasons: dict[str, str] = {}
-    with apart_from_the_program():
+    with isolated_torch_state():
         for finder in _FINDERS:
             swap, more = finder(module, parts)
             reasons |= more

@@ -19,11 +19,11 @@ from torch.nn import Module
 from torch.nn.modules import module as torchs_module
 
 from opdock import ops
-from opdock._torch_state import apart_from_the_program
+from opdock._torch_state import isolated_torch_state
 from opdock.nn._optimize import _decoder
 from opdock.nn._optimize._cache import CacheStore, is_dynamic_cache
 from opdock.nn._optimize._checking import are_close, can_be_checked, holds
-from opdock.nn._optimize._decoder import Form, NotADecoder
+from opdock.nn._optimize._decoder import DecoderOptions, NotADecoder
 from opdock.nn._optimize._swap import NOTHING, Finding, Settings, Swap, has_kernel, swap_of
 from opdock.ops._dispatch import is_traced
 
@@ -39,7 +39,7 @@ _FAR = 1_000_003  # a position at which any scaling for long texts has begun
 class _Verdict(NamedTuple):
     """What a check found, and about what."""
 
-    form: Form
+    form: DecoderOptions
     output: type
     cache_name: str
     settings: list[Settings]
@@ -74,10 +74,10 @@ class Generation(Swap):
     def _start(self, module: Module) -> "_Run | None":
         try:
             modules = list(_decoder.computing_modules(module))
-            if not all(map(_may_be_bypassed, _bypassed(module))):
+            if not all(map(_decode_may_skip, _bypassed(module))):
                 return None
             if not _still_holds(self._verdict, modules):
-                with apart_from_the_program():
+                with isolated_torch_state():
                     self._verdict = _checked(module)
             run = _Run(module, self._verdict.form)
         except NotADecoder:
@@ -117,7 +117,7 @@ def _step_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Step | None:
 
 
 def _is_watched() -> bool:
-    """Whether a profiler or a mode expects to see each layer."""
+    """Whether global hooks, a tracer or autocast must see each layer."""
     return bool(torchs_module._global_forward_hooks or torchs_module._global_forward_pre_hooks) or (
         is_traced() or torch._C._is_any_autocast_enabled()
     )
@@ -126,7 +126,7 @@ def _is_watched() -> bool:
 class _Run:
     """One model's steps on one cache."""
 
-    def __init__(self, module: Any, form: Form) -> None:
+    def __init__(self, module: Any, form: DecoderOptions) -> None:
         self.module, self.decoder = module, _decoder.decoder_of(module, form)
         self.watch = _Watch(module)
         self._store = CacheStore(self.decoder, _decoder.window_of(module))
@@ -161,7 +161,7 @@ def _bypassed(model: Any) -> Iterator[Module]:
         waiting += filter(None, module._modules.values())
 
 
-def _may_be_bypassed(module: Module) -> bool:
+def _decode_may_skip(module: Module) -> bool:
     """Hugging Face's hooks stay once hidden states have been asked for, but are idle until then."""
     attributes = vars(module)
     hooks = chain(attributes["_forward_hooks"].values(), attributes["_forward_pre_hooks"].values())
@@ -177,7 +177,7 @@ class _Watch:
 
     def __init__(self, model: Any) -> None:
         self._attributes = [*map(vars, _bypassed(model))]
-        hooks = [each[name] for each in self._attributes for name in _HOOKS]
+        hooks = [each[name] for each in self._attributes for name in _FORWARD_HOOKS]
         held = (each[name] for each in self._attributes for name in _HOLDERS)
         others = model._modules, model.layers._modules, vars(model.config)
         self._empty = [each for each in hooks if not each]
@@ -193,7 +193,7 @@ class _Watch:
         return not any(self._empty) and all(map(is_, self._objects(), self._seen))
 
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _HOLDERS = ("_modules", "_parameters", "_buffers")
 
 
@@ -213,7 +213,7 @@ def _checked(model: Any) -> _Verdict:
     modules = list(_decoder.computing_modules(model))
     # No small input would show code that, say, drops keys from a long text's cache.
     for each in (model, *model.layers, *(layer.self_attn for layer in model.layers)):
-        if not _is_hugging_faces(type(each).forward):
+        if not _is_transformers_code(type(each).forward):
             raise NotADecoder(f"{type(each).__name__} is not Hugging Face's own code")
     if (attention := model.config._attn_implementation) not in ("sdpa", "eager"):
         raise NotADecoder(f"the model's attn_implementation is {attention}, not sdpa or eager")
@@ -225,15 +225,15 @@ def _checked(model: Any) -> _Verdict:
     return _Verdict(form, type(outputs[0]), cache_name, settings, _surroundings(modules))
 
 
-def _is_hugging_faces(function: Any) -> bool:
+def _is_transformers_code(function: Any) -> bool:
     home = getattr(function, "__globals__", {}).get("__name__", "")
     inner = getattr(function, "__wrapped__", None)
     return home.startswith(("transformers.", "kernels.")) and (
-        inner is None or _is_hugging_faces(inner)
+        inner is None or _is_transformers_code(inner)
     )
 
 
-def _steps_agree(model: Any, form: Form, outputs: list[Any]) -> bool:
+def _steps_agree(model: Any, form: DecoderOptions, outputs: list[Any]) -> bool:
     """After a prompt with a masked token. `outputs` gets what the model's own code gave."""
     made = _decoder.narrow_stand_in(model, form)
     for each in made.modules():

@@ -1,6 +1,7 @@
 """Swaps for modules with no children: norms, GELUs and linear layers."""
 
 import math
+import re
 from collections.abc import Collection
 from typing import Any, Literal
 
@@ -102,7 +103,7 @@ def has_own_weights(module: Module) -> bool:
 
 
 def find_norm(module: Module, parts: Collection[str]) -> Finding:
-    names = [name for name in own_attributes(module) if "eps" in name.lower()]
+    names = [name for name in own_attributes(module) if re.search("(?<!st)eps", name.lower())]
     if "norms" not in parts or len(names) != 1 or not _is_leaf(module, "weight", "bias"):
         return NOTHING
     if isinstance(module, (_norms.LayerNorm, _norms.RMSNorm)):

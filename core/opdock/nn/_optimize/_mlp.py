@@ -56,7 +56,10 @@ def _projections(module: Module) -> list[str]:
 
 
 def _names_only(module: Module, others: Collection[str] = ()) -> bool:
-    """A check cannot see a checkpoint, a hook or a branch on a shape, but each needs a name."""
+    """Whether `forward` names only its children and `others`.
+
+    A trial run would miss checkpointing, a hook or a branch on a shape, but each needs a name.
+    """
     if type(module).forward is Sequential.forward:
         return True
     return names_in(module) <= {*module._modules, *others} and reads_only_settings(module)

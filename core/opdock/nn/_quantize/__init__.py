@@ -10,7 +10,7 @@ from torch.nn import Module, Parameter
 
 from opdock import _log
 from opdock._text import listing
-from opdock._torch_state import apart_from_the_program
+from opdock._torch_state import isolated_torch_state
 from opdock.nn._optimize import _modules
 from opdock.nn._optimize._forward import uninstall
 from opdock.nn._optimize._swap import is_ordinary
@@ -41,9 +41,10 @@ def quantize_weights(
     """
     names = {module: name or "(the model)" for name, module in _modules(model).items()}
     _format.check_grouping(bits, group_size)
+    bits = int(bits)
     skipped = _skipped(model, skip)
     choices, left = choose(model, bits, group_size, skipped)
-    with apart_from_the_program():
+    with isolated_torch_state():
         for module, name in names.items():
             if module not in skipped:
                 _check_values(module, name)

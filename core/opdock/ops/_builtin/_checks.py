@@ -21,7 +21,7 @@ def rows(x: Tensor, name: str) -> torch.Size:
     return shape
 
 
-def beside(tensor: Tensor, name: str, x: Tensor, may_be_bool: bool = False) -> None:
+def on_same_device(tensor: Tensor, name: str, x: Tensor, may_be_bool: bool = False) -> None:
     _floats(tensor, name, may_be_bool)
     if not (tensor.is_cpu and x.is_cpu) and tensor.device != x.device:
         raise ValueError(f"{name} is on {tensor.device}, but the input is on {x.device}; move it")
@@ -29,7 +29,7 @@ def beside(tensor: Tensor, name: str, x: Tensor, may_be_bool: bool = False) -> N
 
 def shaped(tensor: Tensor | None, name: str, x: Tensor, shape: Sequence[int]) -> None:
     if tensor is not None:
-        beside(tensor, name, x)
+        on_same_device(tensor, name, x)
         if tensor.shape != shape:
             raise ValueError(
                 f"{name} must have shape {tuple(shape)} for an input of shape {tuple(x.shape)}, "

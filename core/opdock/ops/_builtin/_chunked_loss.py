@@ -16,7 +16,7 @@ from opdock.ops._products import multiply_into
 _CPU_ROWS, _DEVICE_ROWS = 384, 2048
 
 
-class Loss(NamedTuple):
+class LossArguments(NamedTuple):
     """The op's arguments."""
 
     hidden: Tensor
@@ -47,7 +47,7 @@ class Loss(NamedTuple):
         return self.hidden.reshape(labels.size(0), self.hidden.size(-1)), labels
 
 
-def in_chunks(loss: Loss, grad: Maybe, launch: Launcher | None) -> list[Tensor]:
+def in_chunks(loss: LossArguments, grad: Maybe, launch: Launcher | None) -> list[Tensor]:
     """Each row's loss, then the wanted gradients. With no `grad`, they are those of the sum."""
     (hidden, labels), weight = loss.flat(), loss.weight
     (total, width), classes = hidden.shape, weight.size(0)
@@ -108,7 +108,12 @@ def _counted_rows(labels: Tensor, ignore_index: int, classes: int) -> Maybe:
 
 
 def _replace_with_gradient(
-    loss: Loss, launch: Launcher | None, logits: Tensor, labels: Tensor, scales: Maybe, out: Tensor
+    loss: LossArguments,
+    launch: Launcher | None,
+    logits: Tensor,
+    labels: Tensor,
+    scales: Maybe,
+    out: Tensor,
 ) -> None:
     if launch is not None:
         options = loss.label_smoothing, loss.softcap, loss.ignore_index, loss.wanted
@@ -121,13 +126,13 @@ def _replace_with_gradient(
         logits.copy_(_logits_gradient(loss, scores, labels, scales))
 
 
-def whole_losses(loss: Loss) -> Tensor:
+def whole_losses(loss: LossArguments) -> Tensor:
     """For autograd, `torch.func` and tensor subclasses, which must see every step."""
     hidden, labels = loss.flat()
     return _losses(loss, _scores(loss, hidden @ loss.weight.t()), labels).view(loss.labels.shape)
 
 
-def whole_gradients(loss: Loss, grad: Tensor) -> list[Tensor]:
+def whole_gradients(loss: LossArguments, grad: Tensor) -> list[Tensor]:
     hidden, labels = loss.flat()
     scores = _scores(loss, hidden @ loss.weight.t())
     wide = _logits_gradient(loss, scores, labels, grad.reshape(-1))
@@ -145,12 +150,12 @@ def _like(gradients: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[Tensor
     return [each if each.shape == shape else each.view(shape) for each, shape in pairs]
 
 
-def _scores(loss: Loss, logits: Tensor) -> Tensor:
+def _scores(loss: LossArguments, logits: Tensor) -> Tensor:
     scores = widened(logits) if loss.bias is None else widened(logits) + loss.bias
     return torch.tanh(scores / loss.softcap) * loss.softcap if loss.softcap else scores
 
 
-def _losses(loss: Loss, scores: Tensor, labels: Tensor) -> Tensor:
+def _losses(loss: LossArguments, scores: Tensor, labels: Tensor) -> Tensor:
     return functional.cross_entropy(
         scores,
         labels,
@@ -160,7 +165,7 @@ def _losses(loss: Loss, scores: Tensor, labels: Tensor) -> Tensor:
     )
 
 
-def _logits_gradient(loss: Loss, scores: Tensor, labels: Tensor, scales: Maybe) -> Tensor:
+def _logits_gradient(loss: LossArguments, scores: Tensor, labels: Tensor, scales: Maybe) -> Tensor:
     classes, labels = scores.size(1), labels.unsqueeze(1)
     is_label = torch.arange(classes, device=labels.device) == labels
     gradient = scores.softmax(1) - loss.label_smoothing / classes

@@ -1,6 +1,5 @@
 """The `decode` op in plain torch."""
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -8,15 +7,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from opdock.ops._builtin._blocks import widened
-from opdock.ops._builtin._decoder import Decoder, DecoderLayer
+from opdock.ops._builtin._decoder import ACTIVATIONS, Decoder, DecoderLayer
 from opdock.ops._builtin.dequantize import dequantize
 from opdock.ops._quantized import Quantized
-
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-}
 
 
 def reference(
@@ -62,7 +55,7 @@ def reference(
             attended = scores.softmax(-1).masked_fill(~seen, 0) @ v
             hidden = hidden + project("output", attended.transpose(1, 2).flatten(2))
             h = normalized(hidden, layer.mlp_norm)
-            gate = _ACTIVATIONS[decoder.activation](project("gate", h))
+            gate = ACTIVATIONS[decoder.activation](project("gate", h))
             hidden = hidden + project("down", gate * project("up", h))
         return normalized(hidden, decoder.norm).to(x.dtype).contiguous()
 

@@ -1,12 +1,14 @@
 """`Decoder`: the weights of a stack of layers, checked once and laid out as a table for kernels."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from opdock.ops import _quantized_format as _format
 from opdock.ops import _tensors
@@ -18,7 +20,12 @@ Matrix = Tensor | Quantized
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 
 # These are in the order of csrc/common/decode.h.
-ACTIVATIONS: tuple[Activation, ...] = ("silu", "gelu", "gelu_tanh")
+#: In the order of the kernel's numbers for them.
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
 MATRICES = ("query", "key", "value", "output", "gate", "up", "down")
 NORMS = ("attention_norm", "mlp_norm", "query_norm", "key_norm")
 
@@ -70,8 +77,8 @@ class Decoder:
             raise ValueError(
                 f"head_size must be even, since it is turned in pairs, not {head_size}"
             )
-        if activation not in ACTIVATIONS:
-            raise ValueError(f"activation must be one of {ACTIVATIONS}, not {activation!r}")
+        if activation not in [*ACTIVATIONS]:
+            raise ValueError(f"activation must be one of {(*ACTIVATIONS,)}, not {activation!r}")
         self.layers, self.norm = tuple(layers), norm
         self.head_size, self.activation = head_size, activation
         self.eps = _checks.number(eps, "eps", 0)
@@ -113,7 +120,7 @@ class Decoder:
         #: The multiply-adds of one token's products with weights.
         self.macs = len(self.layers) * sum(map(math.prod, shapes.values()))
         self._tensors = [each for each in self._slots() if each is not None]
-        self._addresses: list[int] | None = None
+        self._layouts: list[object] | None = None
         self._table: Tensor | None = None
 
     def _check_part(self, part: Any, name: str, shape: tuple[int, ...]) -> None:
@@ -157,8 +164,8 @@ class Decoder:
 
     def table(self) -> Tensor | None:
         """`Layer`s for a kernel, or None if it cannot take these weights."""
-        if self._addresses is not None:
-            if self._addresses == list(map(Tensor.data_ptr, self._tensors)):
+        if self._layouts is not None:
+            if self._layouts == self._current_layouts():
                 return self._table
             self._check()  # a tensor's `data` has been replaced
         if not self._suits_kernels():
@@ -172,8 +179,11 @@ class Decoder:
                 words += *pointers[start : start + 4], *(next(formats) for _ in range(4))
             words += pointers[layer + _SLOTS - len(NORMS) : layer + _SLOTS]
         self._table = torch.tensor(words, dtype=torch.int64, device=self.device)
-        self._addresses = list(map(Tensor.data_ptr, self._tensors))
+        self._layouts = self._current_layouts()
         return self._table
+
+    def _current_layouts(self) -> list[object]:
+        return [*map(Tensor.data_ptr, self._tensors), *map(Tensor.stride, self._tensors)]
 
     def _suits_kernels(self) -> bool:
         packed = [each for each in self._matrices() if isinstance(each, Quantized)]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from opdock import registry
 from opdock.ops import block_masks
+from opdock.ops._autograd import as_autocast_would
 from opdock.ops._builtin import _attention_examples as _examples
 from opdock.ops._builtin import _attention_in_torch as _in_torch
 from opdock.ops._builtin import _attention_reference as _reference
@@ -69,10 +70,7 @@ def attention(
 def _autocast(x: Tensor, name: str) -> Tensor:
     """As for torch's attention."""
     check_strided(x, name)
-    kind = x.device.type
-    if x.dtype in NATIVE_DTYPES and not x.is_meta and torch.is_autocast_enabled(kind):
-        return x.to(torch.get_autocast_dtype(kind))
-    return x
+    return as_autocast_would(x)[0]  # type: ignore[no-any-return]
 
 
 def _has_kernel(q: Tensor, v: Tensor) -> bool:
@@ -114,7 +112,7 @@ def _check_inputs(
     block_size: int,
 ) -> None:
     for name, each in (("q", q), ("k", k), ("v", v)):
-        _checks.beside(each, name, q)
+        _checks.on_same_device(each, name, q)
         if each.dim() != 4:
             shape = tuple(each.shape)
             raise ValueError(f"{name} must have shape (batch, heads, positions, size), not {shape}")
@@ -163,7 +161,7 @@ def _check_mask(mask: Tensor, name: str, q: Tensor) -> None:
             f"{name} must hold bool, True where keys are attended to, not {mask.dtype}; "
             "convert ones and zeros with .bool(), and a mask that is added with == 0"
         )
-    _checks.beside(mask, name, q, may_be_bool=True)
+    _checks.on_same_device(mask, name, q, may_be_bool=True)
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> None:

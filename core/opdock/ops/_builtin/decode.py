@@ -110,7 +110,7 @@ def _check(
             f"not {tuple(cos.shape)} and {tuple(sin.shape)}"
         )
     if mask is not None:
-        _checks.beside(mask, "key_mask", x, may_be_bool=True)
+        _checks.on_same_device(mask, "key_mask", x, may_be_bool=True)
         if mask.dtype != torch.bool or mask.shape != (batch, capacity):
             raise ValueError(
                 f"key_mask must hold bool and have shape {(batch, capacity)}, as long as the "
@@ -141,7 +141,7 @@ def _native(
     step = (  # `Step` in the kernel, but for its layer and stage
         *(x, out, table, d.norm, cache, cos, sin, key_mask, scratch, x.dtype),
         *(len(d.layers), batch, tokens, width, d.heads, d.key_heads, d.head_size, d.inner),
-        *(cache.size(4), start, cos.size(0), ACTIVATIONS.index(d.activation)),
+        *(cache.size(4), start, cos.size(0), [*ACTIVATIONS].index(d.activation)),
         *(d.eps, d.scale, d.norm_offset),
     )
     if is_host:

@@ -59,7 +59,7 @@ def root_of_sum(squares: Sequence[Tensor]) -> Tensor:
     return total.sqrt()
 
 
-def _make_one_table(grads: object) -> bool:
+def _fits_one_table(grads: object) -> bool:
     if not isinstance(grads, list | tuple) or set(map(type, grads)) != {Tensor}:
         return False
     kinds = _tensors.one_of_each_kind(grads)
@@ -73,9 +73,8 @@ def _make_one_table(grads: object) -> bool:
 
 def _run_lists(grads: Sequence[Tensor]) -> Tensor:
     with torch.no_grad():
-        if _make_one_table(
-            grads
-        ):  # the usual case, for which sorting rows would cost more than reading
+        # The usual case, for which sorting rows would cost more than reading them.
+        if _fits_one_table(grads):
             table = TensorTable(grads, (), range(len(grads))).pack()
             return root_of_sum([kernel_of(OP, table.device)(table)]).float()
         return root_of_sum(_step.work_of_lists(grads, {}).squares(OP)).float()

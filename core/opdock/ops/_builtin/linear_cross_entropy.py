@@ -15,7 +15,12 @@ from torch.nn import functional
 from opdock.ops import _autograd, _tensors
 from opdock.ops._builtin import _checks
 from opdock.ops._builtin._blocks import Gradients, Maybe, widened
-from opdock.ops._builtin._chunked_loss import Loss, in_chunks, whole_gradients, whole_losses
+from opdock.ops._builtin._chunked_loss import (
+    LossArguments,
+    in_chunks,
+    whole_gradients,
+    whole_losses,
+)
 from opdock.ops._definition import Definition, Gradient, Kernel
 from opdock.ops._dispatch import is_traced, register
 from opdock.ops._examples import Draw, Form, over_rows
@@ -85,7 +90,7 @@ def _bits(flags: Sequence[bool]) -> int:
 def _check(*arguments: Any) -> None:
     hidden, weight, labels, bias, _, smoothing, softcap, wanted = arguments
     *leading, width = _checks.rows(hidden, "hidden")
-    _checks.beside(weight, "weight", hidden)
+    _checks.on_same_device(weight, "weight", hidden)
     if weight.dim() != 2 or weight.size(1) != width or weight.size(0) == 0:
         raise ValueError(
             f"weight must have shape (classes, {width}) for hidden of shape "
@@ -118,7 +123,7 @@ def _check_backward(grad: Tensor, *arguments: Any) -> None:
     _checks.shaped(grad, "the gradient", arguments[0], arguments[2].shape)
 
 
-def _is_followed(*arguments: Any) -> bool:
+def _needs_plain_torch(*arguments: Any) -> bool:
     """Whether something must see each of torch's ops, and so can have no writes in place."""
     tensors = _tensors.tensors_in(arguments)
     return (
@@ -139,8 +144,10 @@ def _reference(
     softcap: float,
     wanted: int,
 ) -> list[Tensor]:
-    loss = Loss(hidden, weight, labels, bias, ignore_index, label_smoothing, softcap, wanted)
-    if _is_followed(*loss):
+    loss = LossArguments(
+        hidden, weight, labels, bias, ignore_index, label_smoothing, softcap, wanted
+    )
+    if _needs_plain_torch(*loss):
         return [whole_losses(loss).sum() if wanted else whole_losses(loss)]
     return _native(None, *loss)
 
@@ -156,29 +163,31 @@ def _reference_backward(
     softcap: float,
     wanted: int,
 ) -> list[Tensor]:
-    loss = Loss(hidden, weight, labels, bias, ignore_index, label_smoothing, softcap, wanted)
-    if _is_followed(grad, *loss):
+    loss = LossArguments(
+        hidden, weight, labels, bias, ignore_index, label_smoothing, softcap, wanted
+    )
+    if _needs_plain_torch(grad, *loss):
         return whole_gradients(loss, grad)
     return _native_backward(None, grad, *loss)
 
 
 def _native(launch: Launcher | None, *arguments: Any) -> list[Tensor]:
-    losses, *gradients = in_chunks(Loss(*arguments), None, launch)
+    losses, *gradients = in_chunks(LossArguments(*arguments), None, launch)
     return [losses.sum(), *gradients] if gradients else [losses]
 
 
 def _native_backward(launch: Launcher | None, grad: Tensor, *arguments: Any) -> list[Tensor]:
-    return in_chunks(Loss(*arguments), grad, launch)[1:]
+    return in_chunks(LossArguments(*arguments), grad, launch)[1:]
 
 
 def _fake(*arguments: Any) -> list[Tensor]:
-    loss = Loss(*arguments)
+    loss = LossArguments(*arguments)
     losses = loss.hidden.new_empty(() if loss.wanted else loss.labels.shape, dtype=loss.wide)
     return [losses, *_fake_backward(None, *loss)]
 
 
 def _fake_backward(grad: Maybe, *arguments: Any) -> list[Tensor]:
-    return [each.new_empty(each.shape) for each in Loss(*arguments).varied]
+    return [each.new_empty(each.shape) for each in LossArguments(*arguments).varied]
 
 
 def _save(ctx: Any, arguments: Sequence[Any], results: Sequence[Tensor]) -> None:
@@ -196,7 +205,7 @@ def _gradients(backward: Kernel, ctx: Any, grads: Sequence[Maybe]) -> Gradients:
     if len(ready) != sum(needed) or torch.is_grad_enabled():
         rows = grad.expand(labels.shape)
         ready = backward(rows, hidden, weight, labels, bias, *ctx.options, _bits(needed))
-    elif is_traced() or _autograd.keeps_graph() or _is_followed(grad):
+    elif is_traced() or _autograd.keeps_graph() or _needs_plain_torch(grad):
         ready = [each * grad for each in ready]
     else:  # the weight's is among a model's largest tensors
         ready = [each.mul_(grad) for each in ready]
@@ -211,7 +220,11 @@ def _logits(arguments: Sequence[Any]) -> int:
 
 
 def _macs(arguments: Sequence[Any]) -> int:
-    return _logits(arguments) * int(arguments[1].size(1)) * (1 + sum(Loss(*arguments).wants[:2]))
+    return (
+        _logits(arguments)
+        * int(arguments[1].size(1))
+        * (1 + sum(LossArguments(*arguments).wants[:2]))
+    )
 
 
 def _labels(draw: Draw, rows: int, classes: int) -> Tensor:

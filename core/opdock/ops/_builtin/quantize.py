@@ -1,6 +1,7 @@
 """The `quantize` op: codes of 8 or 4 bits, with a scale for each group of elements."""
 
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -43,6 +44,7 @@ def quantize(
         drawn = torch.full((), seed, dtype=torch.int64, device=x.device)
     elif stochastic_rounding:  # on the device, so nothing waits and a captured graph draws anew
         drawn = torch.randint(2**62, (), dtype=torch.int64, device=x.device)
+    bits = int(bits) if isinstance(bits, Integral) else bits  # such as NumPy's
     codes, scales, offsets = _run(x.detach(), bits, group_size, bool(symmetric), drawn)
     return Quantized(
         codes=codes,

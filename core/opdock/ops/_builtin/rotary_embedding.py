@@ -39,8 +39,8 @@ def rotary_embedding(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool =
 def _check(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> None:
     *leading, width = _checks.rows(x, "x")
     shape = _checks.rows(cos, "cos")
-    _checks.beside(cos, "cos", x)
-    _checks.beside(sin, "sin", x)
+    _checks.on_same_device(cos, "cos", x)
+    _checks.on_same_device(sin, "sin", x)
     _checks.shaped(sin, "sin", x, shape)
     if 2 * shape[-1] > width:
         raise ValueError(

@@ -41,7 +41,7 @@ def scaled_masked_softmax(
 def _check(x: Tensor, mask: Tensor | None, scale: float, causal: bool) -> None:
     shape = _checks.rows(x, "x")
     if mask is not None:
-        _checks.beside(mask, "mask", x, may_be_bool=True)
+        _checks.on_same_device(mask, "mask", x, may_be_bool=True)
         _checks.broadcasts(mask, "mask", shape)
     if _checks.flag(causal, "causal") and len(shape) < 2:
         raise ValueError(f"causal needs x of shape (..., queries, keys), not {tuple(shape)}")

@@ -79,7 +79,7 @@ class _Checked(NamedTuple):
 def _describe(row: Row, reusable: bool) -> _Checked:
     route, kind, count = _REFERENCE, 0, row.grad.numel()
     if _rows.kernel_can_take(row):
-        is_direct = count == 0 or _rows.lies_ready(row)
+        is_direct = count == 0 or _rows.needs_no_copy(row)
         route = str(row.grad.device) if is_direct else _STAGED
         kind = kind_of(row.param, row.grad, (*row.states, row.param)[0], row.place)
     tensors = row.grad, *written_by(row)

@@ -64,9 +64,9 @@ def encode(moments: Sequence[Tensor], place: int = 0, step: int | None = None) -
         else:
             for_root, for_mean = _noise(mean, elements.start, place, step)
         root = square.sqrt().abs()
-        is_spoilt = ~(root < 2.0**63)
-        unit = _encode_roots(root.masked_fill(is_spoilt, 0), for_root, codes[1][blocks])
-        _encode_ratios(mean.masked_fill(is_spoilt, 0) / unit, for_mean, codes[0][blocks])
+        is_nonfinite_or_huge = ~(root < 2.0**63)
+        unit = _encode_roots(root.masked_fill(is_nonfinite_or_huge, 0), for_root, codes[1][blocks])
+        _encode_ratios(mean.masked_fill(is_nonfinite_or_huge, 0) / unit, for_mean, codes[0][blocks])
     return codes
 
 

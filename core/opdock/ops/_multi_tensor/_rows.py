@@ -1,4 +1,4 @@
-"""What must be true of one parameter's tensors, and whether a kernel can take them as they lie."""
+"""What must be true of one parameter's tensors, and whether a kernel needs a copy of them."""
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
@@ -122,38 +122,40 @@ def avoidable_fallback(row: Row) -> OpdockError | None:
     return None
 
 
-def lies_like(tensor: Tensor, param: Tensor) -> bool:
+def has_layout_of(tensor: Tensor, param: Tensor) -> bool:
     return not tensor.is_neg() and _tensors.is_dense(tensor) and _tensors.same_order(tensor, param)
 
 
-def _codes_lie_ready(codes: Tensor) -> bool:
+def _codes_are_aligned(codes: Tensor) -> bool:
     return _tensors.is_ready(codes) and codes.data_ptr() % 8 == 0
 
 
-def lies_ready(row: Row) -> bool:
+def needs_no_copy(row: Row) -> bool:
     """Codes are in row-major order, so that they outlast a change of the parameter's layout."""
     if has_codes(row) and not (
-        row.param.is_contiguous() and all(map(_codes_lie_ready, row.states))
+        row.param.is_contiguous() and all(map(_codes_are_aligned, row.states))
     ):
         return False
-    return all(lies_like(tensor, row.param) for tensor in elementwise(row))
+    return all(has_layout_of(tensor, row.param) for tensor in elementwise(row))
 
 
 def dense_copy(row: Row) -> Row:
     param, is_coded = row.param, has_codes(row)
-    if not lies_like(param, param) or (is_coded and not param.is_contiguous()):
+    if not has_layout_of(param, param) or (is_coded and not param.is_contiguous()):
         param = torch.empty_like(param, memory_format=torch.contiguous_format).copy_(param.detach())
 
     def like_param(tensor: Tensor) -> Tensor:
         if tensor is row.param:
             return param
-        if lies_like(tensor, param):
+        if has_layout_of(tensor, param):
             return tensor
         return torch.empty_like(param, dtype=tensor.dtype).copy_(tensor.detach())
 
     def ready(codes: Tensor) -> Tensor:
         return (
-            codes if _codes_lie_ready(codes) else codes.clone(memory_format=torch.contiguous_format)
+            codes
+            if _codes_are_aligned(codes)
+            else codes.clone(memory_format=torch.contiguous_format)
         )
 
     states = list(map(ready if is_coded else like_param, row.states))

@@ -147,7 +147,7 @@ def check_capture(rates: Sequence[object], has_new_state: bool = False) -> None:
         return
     if not all(isinstance(rate, Tensor) for rate in rates):
         raise OpdockError(
-            "a captured step would keep today's learning rate for ever.",
+            "a captured step would keep one learning rate for every replay.",
             fix="give lr as a tensor on the GPU, and change it in place",
         )
     if has_new_state:

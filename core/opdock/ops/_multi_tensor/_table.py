@@ -1,7 +1,7 @@
 """Many tensors, checked once, in the form that multi-tensor kernels take.
 
-A `TensorTable` that exists is safe to hand to a kernel: its tensors are plain and dense, those of
-a row lie in one order, and none that is written overlaps another. `Batch` makes them.
+A table that `Batch` passes to a kernel has been checked: its tensors are plain and dense, those of
+a row have one layout, and none that is written overlaps another.
 """
 
 from array import array

@@ -36,7 +36,7 @@ def is_kind(name: str, kind: str | None) -> bool:
     return kind is None or set() < _words(kind) <= _words(name)
 
 
-def memory_of(name: str) -> int:
+def gigabytes_of(name: str) -> int:
     """The GB that a GPU of this name surely has; 0 if that is not known."""
     return max((size for kind, size in MEMORY.items() if is_kind(name, kind)), default=0)
 

@@ -7,7 +7,7 @@ from typing import Any
 from opdock import _signals
 from opdock.errors import OpdockError
 from opdock.remote import Job
-from opdock.remote.runners._gpus import describe_request, is_kind, memory_of
+from opdock.remote.runners._gpus import describe_request, gigabytes_of, is_kind
 
 _KIND = "accelerator_type:"
 #: The most GB of the kinds that are sold in several sizes under one label.
@@ -35,10 +35,10 @@ def choose_resources(job: Job, nodes: Sequence[Resources]) -> dict[str, Any]:
         kind
         for node in large_enough
         for kind in _kinds(node)
-        if is_kind(kind, job.gpu) and memory_of(kind) >= (job.gpu_memory or 0)
+        if is_kind(kind, job.gpu) and gigabytes_of(kind) >= (job.gpu_memory or 0)
     ]
     if kinds:
-        return {**options, "accelerator_type": min(kinds, key=memory_of)}
+        return {**options, "accelerator_type": min(kinds, key=gigabytes_of)}
     fixes = [
         f"Ray labels a card plain {kind} whatever its memory; if yours suit, ask for --gpu {kind} "
         "with no --gpu-memory"
@@ -54,7 +54,7 @@ def choose_resources(job: Job, nodes: Sequence[Resources]) -> dict[str, Any]:
 
 def _may_suit(label: str, job: Job) -> bool:
     """Whether a label such as A100 could hide the card that the job asks for, such as A100-80GB."""
-    most = _LARGEST.get(label) or memory_of(label) or math.inf
+    most = _LARGEST.get(label) or gigabytes_of(label) or math.inf
     is_named = job.gpu is None or is_kind(job.gpu, label) or is_kind(label, job.gpu)
     return is_named and most >= (job.gpu_memory or 0)
 
@@ -65,7 +65,7 @@ def _kinds(node: Resources) -> list[str]:
 
 def _describe(node: Resources) -> str:
     kinds = "".join(
-        f", {kind} ({f'{memory_of(kind)} GB' if memory_of(kind) else 'memory unknown'})"
+        f", {kind} ({f'{gigabytes_of(kind)} GB' if gigabytes_of(kind) else 'memory unknown'})"
         for kind in _kinds(node)
     )
     return f"nodes with {node.get('CPU', 0):g} CPUs and {node.get('GPU', 0):g} GPUs{kinds}"

@@ -1,13 +1,13 @@
 """Checks of the hooks that say how to build. None of them needs a device."""
 
 import shutil
-from collections.abc import Sequence
 
 from opdock import build, registry
 from opdock._text import listing
 from opdock.build import _fallback
 from opdock.errors import OpdockError
 from opdock.hookspecs import Sources, Unavailable
+from opdock.registry._op_names import BUILT_IN
 from opdock.testing._conformance import detection
 from opdock.testing._conformance.subject import NOT_IMPLEMENTED, Skip, Subject, require
 
@@ -61,10 +61,10 @@ def targets(subject: Subject) -> str:
     return f"{listing(default)} by default; refuses others"
 
 
-def build_only(subject: Subject, op: str, built_in_ops: Sequence[str]) -> str:
+def build_only(subject: Subject, op: str) -> str:
     """With no device, a kernel can only be compiled."""
     subject.need_import()
-    name, sources = _sources_of(subject, op, built_in_ops)
+    name, sources = _sources_of(subject, op)
     if sources is None:
         raise Skip("it has no sources for this backend, and running it needs a device")
     if not subject.targets:
@@ -77,22 +77,20 @@ def build_only(subject: Subject, op: str, built_in_ops: Sequence[str]) -> str:
     return f"compiled for {listing(subject.targets)}, and not run"
 
 
-def fallback_warning(subject: Subject, op: str, built_in_ops: Sequence[str]) -> str:
+def fallback_warning(subject: Subject, op: str) -> str:
     """A line to add if the op's first toolchain failed. Nobody sees a worker process's log."""
     if not _fallback.reported:
         return ""
-    message = _fallback.reported.get((subject.name, _sources_of(subject, op, built_in_ops)[0]))
+    message = _fallback.reported.get((subject.name, _sources_of(subject, op)[0]))
     return f"\nwarning: {message}" if message else ""
 
 
-def _sources_of(
-    subject: Subject, op: str, built_in_ops: Sequence[str]
-) -> tuple[str, Sources | None]:
+def _sources_of(subject: Subject, op: str) -> tuple[str, Sources | None]:
     """The op's full name, and its sources: the plugin's, else those that its author gave."""
     for name, sources in subject.sources.items():
         if op in (name, name.split("::")[-1]):
             return name, sources
-    if op in built_in_ops:
+    if op in BUILT_IN:
         return op, None
     from opdock.ops._definition import definition  # imports torch
 

@@ -27,25 +27,26 @@ class _FalseClaim(Exception):
 def check(subject: Subject, name: str) -> str:
     accelerator = subject.accelerator()
     seen = []
-    for place, device in subject.torch_devices().items():
+    for torch_device, device in subject.torch_devices().items():
         claim = accelerator.capabilities(device)[name]
         is_native = claim.support == "native"
         if claim.support == "absent":
             continue
         try:
             with accelerator.use_device(device):
-                TRIALS[name](accelerator, place, is_native)
-            if is_native and place.type == "cpu" and name in _FEATURES:
+                TRIALS[name](accelerator, torch_device, is_native)
+            if is_native and torch_device.type == "cpu" and name in _FEATURES:
                 _require_feature(name)
         except Exception as error:
             raise OpdockError(
-                f"{name} is claimed as {claim.support} on {place} ({claim.reason}), falsely.",
+                f"{name} is claimed as {claim.support} on {torch_device} "
+                f"({claim.reason}), falsely.",
                 found=str(error)
                 if isinstance(error, _FalseClaim)
                 else describe_exception(error)[:500],
                 fix="claim less in opdock_capabilities: 'emulated' if it works, else 'absent'",
             ) from None
-        seen.append(f"{claim.support} on {place}")
+        seen.append(f"{claim.support} on {torch_device}")
     return f"{', '.join(seen)}, and it works" if seen else "not claimed"
 
 
@@ -67,14 +68,16 @@ def _require_near(result: Tensor, exact: Tensor, tolerance: float) -> None:
         raise _FalseClaim(f"a result's relative error is {error:.2g}; the most is {tolerance:.2g}")
 
 
-def _arithmetic(dtype: torch.dtype, _: Accelerator, place: torch.device, is_native: bool) -> None:
+def _arithmetic(
+    dtype: torch.dtype, _: Accelerator, torch_device: torch.device, is_native: bool
+) -> None:
     x = _matrix().to(dtype)
-    there, exact = x.to(place), x.double()
+    there, exact = x.to(torch_device), x.double()
     _require_near(there @ there + there, exact @ exact + exact, 16 * torch.finfo(dtype).eps)
 
 
-def _tf32(_: Accelerator, place: torch.device, is_native: bool) -> None:
-    x, before = _matrix(512).float().to(place), torch.get_float32_matmul_precision()
+def _tf32(_: Accelerator, torch_device: torch.device, is_native: bool) -> None:
+    x, before = _matrix(512).float().to(torch_device), torch.get_float32_matmul_precision()
     products = []
     try:
         for precision in ("highest", "high"):
@@ -87,10 +90,10 @@ def _tf32(_: Accelerator, place: torch.device, is_native: bool) -> None:
     _require_near(products[1], products[0].cpu().double(), 2**-9)
 
 
-def _fp8(_: Accelerator, place: torch.device, is_native: bool) -> None:
+def _fp8(_: Accelerator, torch_device: torch.device, is_native: bool) -> None:
     def attempt(dtype: torch.dtype) -> None:
-        x, one = _matrix().float().to(dtype), torch.ones((), device=place)
-        there = x.to(place)
+        x, one = _matrix().float().to(dtype), torch.ones((), device=torch_device)
+        there = x.to(torch_device)
         if is_native:
             product = torch._scaled_mm(there, there.t(), one, one, out_dtype=torch.bfloat16)
         else:
@@ -103,22 +106,22 @@ def _fp8(_: Accelerator, place: torch.device, is_native: bool) -> None:
         attempt(_FP8[1])
 
 
-def _graphs(accelerator: Accelerator, place: torch.device, is_native: bool) -> None:
-    x = torch.ones(8, device=place)
+def _graphs(accelerator: Accelerator, torch_device: torch.device, is_native: bool) -> None:
+    x = torch.ones(8, device=torch_device)
     graph = accelerator.capture_graph(lambda: x * 2)
     if is_native and not graph.native:
         raise _FalseClaim(
-            f"torch records no graphs on {place.type}; a replay calls the function again"
+            f"torch records no graphs on {torch_device.type}; a replay calls the function again"
         )
     x.fill_(3)
     _require_near(graph.replay(), torch.full((8,), 6.0).double(), 0)
 
 
-def _triton(_: Accelerator, place: torch.device, is_native: bool) -> None:
+def _triton(_: Accelerator, torch_device: torch.device, is_native: bool) -> None:
     from opdock.testing._conformance.triton_kernel import doubled
 
     x = _matrix(8).float().flatten()
-    _require_near(doubled(x.to(place)), 2 * x.double(), 0)
+    _require_near(doubled(x.to(torch_device)), 2 * x.double(), 0)
 
 
 TRIALS: dict[str, Callable[[Accelerator, torch.device, bool], None]] = {

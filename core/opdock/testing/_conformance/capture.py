@@ -49,9 +49,6 @@ def capture_output() -> Iterator[list[str]]:
     said += [f"it warned {str(each.message)[:200]!r}" for each in warned[:3]]
 
 
-speech = capture_output  # the name that kernels.py uses
-
-
 @contextlib.contextmanager
 def capture_launches() -> Iterator[list[str]]:
     """Collect the processes that are started and the libraries that ctypes loads."""

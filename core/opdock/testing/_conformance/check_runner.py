@@ -33,7 +33,7 @@ class CheckRunner:
         is_reusable = False
         try:
             outcome = worker.run(check, self._timeout)
-            # A wrong kernel may have spoilt memory or the device, and the next would be blamed.
+            # A wrong kernel may have corrupted memory or the device, and the next would be blamed.
             is_reusable = outcome.status != "failed"
             return outcome
         finally:

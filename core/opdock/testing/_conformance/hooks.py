@@ -1,11 +1,12 @@
 """Each hook's contract. The registry checks a result's type; the rest is checked here."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from opdock import gpu
 from opdock._text import listing
 from opdock.hookspecs import CAPABILITIES, Sources, Unavailable
+from opdock.registry._op_names import BUILT_IN
 from opdock.testing._conformance import building, detection
 from opdock.testing._conformance.subject import NOT_IMPLEMENTED, Skip, Subject, require
 
@@ -15,17 +16,10 @@ _ABSTRACT_METHODS = {
 }
 
 
-def check(subject: Subject, hook: str, built_in_ops: Sequence[str]) -> str:
-    if hook == "opdock_kernels":
-        return _kernels(subject, built_in_ops)
+def check(subject: Subject, hook: str) -> str:
     if hook in _RULES:
         return _RULES[hook](subject)
-    if (arguments := subject.arguments_for(hook)) is None:
-        raise Skip("there is nothing to ask it about")
-    answer = subject.ask(hook, **arguments)
-    if isinstance(answer, Unavailable):
-        return detection.check_refusal(hook, answer)
-    return NOT_IMPLEMENTED if answer is None else "its answer has the right form"
+    return NOT_IMPLEMENTED if subject.ask(hook) is None else "its answer has the right form"
 
 
 def _capabilities(subject: Subject) -> str:
@@ -41,13 +35,13 @@ def _capabilities(subject: Subject) -> str:
     return f"{len(names)} answer(s), each with a reason{untried}" if names else NOT_IMPLEMENTED
 
 
-def _kernels(subject: Subject, built_in_ops: Sequence[str]) -> str:
+def _kernels(subject: Subject) -> str:
     kernels = subject.ask("opdock_kernels")
     for op, kernel in (kernels or {}).items():
         require(
-            op in built_in_ops or "::" in op,
+            op in BUILT_IN or "::" in op,
             f"the kernel {op!r} would never run, since no op has that name.",
-            fix=f"use one of {listing(built_in_ops)}, or an opdock.Op's name, as namespace::name",
+            fix=f"use one of {listing(BUILT_IN)}, or an opdock.Op's name, as namespace::name",
         )
         if isinstance(kernel, Sources):
             missing = [path for path in kernel.files if not os.path.isfile(path)]
@@ -108,6 +102,7 @@ def _gpu_driver(subject: Subject) -> str:
 _RULES: dict[str, Callable[[Subject], str]] = {
     "opdock_detect": detection.detect,
     "opdock_capabilities": _capabilities,
+    "opdock_kernels": _kernels,
     "opdock_recipes": building.recipes,
     "opdock_targets": building.targets,
     "opdock_gpu_driver": _gpu_driver,

@@ -13,7 +13,7 @@ from opdock.ops._definition import Kernel, definition
 from opdock.ops._examples import Case
 from opdock.ops._loading import own_kernel
 from opdock.testing._cases import cases
-from opdock.testing._conformance import capture as watching
+from opdock.testing._conformance import capture
 from opdock.testing._conformance.subject import Skip, Subject, require
 
 _FORK_GRACE = 10.0  # seconds, on top of a multiple of what the same call took in the parent
@@ -21,13 +21,13 @@ _FORK_GRACE = 10.0  # seconds, on top of a multiple of what the same call took i
 
 def check(subject: Subject, op: str) -> str:
     accelerator = subject.accelerator()
-    with registry.routed(subject.backend), _first_use.put_off():
-        return "; ".join(_on(accelerator, op, place) for place in subject.torch_devices())
+    with registry.routed(subject.backend), _first_use.deferred():
+        return "; ".join(_on(accelerator, op, device) for device in subject.torch_devices())
 
 
-def _on(accelerator: Accelerator, op: str, place: torch.device) -> str:
+def _on(accelerator: Accelerator, op: str, device: torch.device) -> str:
     backend = accelerator.backend
-    loaded = ops.load(op, place)
+    loaded = ops.load(op, device)
     require(
         loaded.native
         or not (loaded.name in backend.kernels or own_kernel(definition(op), backend)),
@@ -35,7 +35,7 @@ def _on(accelerator: Accelerator, op: str, place: torch.device) -> str:
         found=loaded.reason,
         fix="correct its sources, or the recipe that builds them",
     )
-    if not (work := list(cases(op, place, 1))):
+    if not (work := list(cases(op, device, 1))):
         require(
             not loaded.native,
             f"{op} has a kernel, and nothing to check it on.",
@@ -43,27 +43,27 @@ def _on(accelerator: Accelerator, op: str, place: torch.device) -> str:
         )
         raise Skip("it has no kernel here, and no examples")
     kernel = loaded.kernel
-    witness = _Witness(kernel, forks=place.type == "cpu")
+    spy = _KernelSpy(kernel, forks=device.type == "cpu")
     if loaded.native:
-        loaded.kernel = witness
+        loaded.kernel = spy
     try:
-        wrong = [f"{case.title}: {fault}" for case in work if (fault := witness.fault_in(case))]
+        wrong = [f"{case.title}: {fault}" for case in work if (fault := spy.fault_in(case))]
     finally:
         loaded.kernel = kernel
     require(
         not wrong,
-        f"{op} is wrong in {len(wrong)} of {len(work)} cases on {place} ({loaded.origin}).",
+        f"{op} is wrong in {len(wrong)} of {len(work)} cases on {device} ({loaded.origin}).",
         found="\n".join(wrong),
         fix="correct the kernel; a backend that gives none gets the reference"
         if loaded.native
         else "give the backend a kernel, since torch cannot run the reference on this device",
     )
     if loaded.native:
-        witness.require_good_conduct(op)
-    return f"{op} on {place} ({loaded.origin}): {len(work)} cases are right"
+        spy.check_side_effects(op)
+    return f"{op} on {device} ({loaded.origin}): {len(work)} cases are right"
 
 
-class _Witness:
+class _KernelSpy:
     """Stands in for a kernel, to prove that it ran, was silent, and runs again after a fork."""
 
     def __init__(self, kernel: Kernel, forks: bool) -> None:
@@ -77,7 +77,7 @@ class _Witness:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         began = time.monotonic()
-        with watching.speech() as said:
+        with capture.capture_output() as said:
             result = self._kernel(*args, **kwargs)
         self._said += said
         if result is NotImplemented:
@@ -89,11 +89,11 @@ class _Witness:
                 torch.set_num_threads(1)  # as a DataLoader's worker does
                 # On Arm, torch's own products hang in a fork if they go through oneDNN.
                 torch._C._set_mkldnn_enabled(False)
-                with watching.speech():
+                with capture.capture_output():
                     self._kernel(*args, **kwargs)
 
             seconds = _FORK_GRACE + 20 * min(time.monotonic() - began, 2)
-            self._in_fork = watching.failure_in_fork(again, seconds)
+            self._in_fork = capture.failure_in_fork(again, seconds)
         return result
 
     def fault_in(self, case: Case) -> str:
@@ -107,7 +107,7 @@ class _Witness:
             return describe_exception(error)[:500]
         return ""
 
-    def require_good_conduct(self, op: str) -> None:
+    def check_side_effects(self, op: str) -> None:
         require(
             self._calls,
             f"no case of {op} reached its kernel, so only the reference was checked.",

@@ -2,10 +2,8 @@
 
 from collections.abc import Sequence
 
-from opdock._text import listing
-from opdock.errors import OpdockError
 from opdock.hookspecs import CAPABILITIES
-from opdock.registry._op_names import BUILT_IN, op_names
+from opdock.registry._op_names import op_names, require_known
 from opdock.registry._plugin import HOOK_NAMES
 from opdock.testing._conformance import building, detection, hooks, side_effects
 from opdock.testing._conformance.subject import Subject
@@ -21,10 +19,8 @@ IN_A_NEW_PROCESS = {
 def check_names(ops: Sequence[str] | None) -> list[str]:
     if isinstance(ops, str):
         raise TypeError(f"ops must be a list of names, such as [{ops!r}]")
-    known = op_names()
     # An op that a test declares itself goes by its qualified name.
-    if unknown := [op for op in ops or () if op not in known and "::" not in op]:
-        raise OpdockError(f"there is no op {unknown[0]!r}.", fix=f"choose from {listing(known)}")
+    require_known(op for op in ops or () if "::" not in op)
     return [
         "backend",
         *(f"hook:{hook}" for hook in HOOK_NAMES),
@@ -32,7 +28,7 @@ def check_names(ops: Sequence[str] | None) -> list[str]:
         "devices",
         "methods",
         *(f"capability:{name}" for name in CAPABILITIES),
-        *(f"op:{op}" for op in dict.fromkeys(known if ops is None else ops)),
+        *(f"op:{op}" for op in dict.fromkeys(op_names() if ops is None else ops)),
     ]
 
 
@@ -41,11 +37,11 @@ def run(check: str, subject: Subject) -> str:
     if kind == "backend":
         return detection.state(subject)
     if kind == "hook":
-        return hooks.check(subject, name, BUILT_IN)
+        return hooks.check(subject, name)
     if kind in IN_A_NEW_PROCESS:
         return IN_A_NEW_PROCESS[kind](subject)
     if kind == "op":
-        return _check_op(subject, name) + building.fallback_warning(subject, name, BUILT_IN)
+        return _check_op(subject, name) + building.fallback_warning(subject, name)
     subject.accelerator()  # or skip, before torch is imported
     from opdock.testing._conformance import capabilities, devices, methods
 
@@ -58,7 +54,7 @@ def run(check: str, subject: Subject) -> str:
 
 def _check_op(subject: Subject, op: str) -> str:
     if not subject.use_device:
-        return building.build_only(subject, op, BUILT_IN)
+        return building.build_only(subject, op)
     subject.accelerator()  # or skip, before torch is imported
     from opdock.testing._conformance import kernels
 
