@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from opdock import _process  # noqa: F401  (notes which process imported opdock, and when)
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from opdock import (
