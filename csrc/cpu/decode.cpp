@@ -8,8 +8,6 @@ OPDOCK_REVISION(1)
 
 using namespace opdock;
 using namespace opdock::decoder;
-using packed::get;
-using packed::put;
 using packed::sum_of_each;
 
 namespace {

@@ -18,7 +18,7 @@ void finish(const QuantizedLinear& a, const float* sums, i64 input, i64 row, i64
   char* const out = a.out + input * a.rows * size_of(dtype);
   i64 i = 0;
   for (; i + kLanes <= count; i += kLanes) {
-    const Floats sum = packed::get(sums + i);
+    const Floats sum = get(sums + i);
     store(out, row + i, dtype, a.bias ? sum + load(a.bias, row + i, bias_dtype) : sum);
   }
   if (i == count) return;

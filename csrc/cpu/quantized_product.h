@@ -211,14 +211,14 @@ OPDOCK_INLINE RowMultipliers multipliers(const PackedMatrix& w) {
 
 // Widens whole blocks of inputs, in the order that `multiply_packed` reads them. fp32 may stay in place.
 inline void arrange(const char* x, DType dtype, i64 count, i64 bits, float* to) {
-  for (i64 i = 0; i < count; i += kLanes) packed::put(to + i, load(x, i, dtype));
+  for (i64 i = 0; i < count; i += kLanes) put(to + i, load(x, i, dtype));
   if (bits == 8) return;
   for (float* block = to; block < to + count; block += kBlockCodes) {
     constexpr int kCount = packed::kBlockVectors;
     Floats parts[kCount];
-    OPDOCK_UNROLL for (int k = 0; k < kCount; ++k) parts[k] = packed::get(block + k * kLanes);
-    packed::interleave_halves(parts), packed::interleave_halves(parts);  // which interleaves the four runs of eight
-    OPDOCK_UNROLL for (int k = 0; k < kCount; ++k) packed::put(block + k * kLanes, parts[k]);
+    OPDOCK_UNROLL for (int k = 0; k < kCount; ++k) parts[k] = get(block + k * kLanes);
+    interleave_halves(parts), interleave_halves(parts);  // which interleaves the four runs of eight
+    OPDOCK_UNROLL for (int k = 0; k < kCount; ++k) put(block + k * kLanes, parts[k]);
   }
 }
 

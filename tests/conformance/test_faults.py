@@ -15,6 +15,7 @@ import torch
 import opdock
 from opdock import Capability, Detection, Device, Recipe, Sources, Step, Unavailable, hookspecs
 from opdock.ops._definition import defined
+from opdock.registry._op_names import BUILT_IN
 from opdock.testing import BackendSuite, check_backend
 from opdock.testing._conformance import capabilities, kernels, plan
 from opdock.testing._conformance.check_runner import CheckRunner
@@ -124,7 +125,7 @@ def test_a_breach_of_a_hooks_contract(hook, cause, hooks):
 def test_the_checks_follow_the_hooks_the_capabilities_and_the_ops():
     assert {f"opdock_{each[0]}" for each in BREACHES} == set(plan.HOOK_NAMES)
     assert set(capabilities.TRIALS) == set(hookspecs.CAPABILITIES)
-    assert tuple(sorted(name for name in defined if "::" not in name)) == plan.BUILT_IN
+    assert tuple(sorted(name for name in defined if "::" not in name)) == BUILT_IN
     subject = Subject("cpu", True)
     assert [hook for hook in plan.HOOK_NAMES if subject.arguments_for(hook) is None] == []
 

@@ -10,7 +10,7 @@ import opdock
 from opdock import registry
 from opdock.build import _bundle
 from opdock.testing._cases import cases
-from opdock.testing._conformance.kernels import _Witness
+from opdock.testing._conformance.kernels import _KernelSpy
 
 HERE = Path(__file__).parent
 # The first names its sources by digest, and the second by revision.
@@ -25,8 +25,8 @@ def test_a_stored_kernel_still_gives_right_results(bundle, op, monkeypatch):
     with registry.routed(registry.backend("cpu")):  # so that nothing loaded before is reused
         loaded = opdock.ops.load(op)
         assert loaded.origin == "prebuilt"
-        witness = _Witness(loaded.kernel, forks=False)
-        monkeypatch.setattr(loaded, "kernel", witness)
+        spy = _KernelSpy(loaded.kernel, forks=False)
+        monkeypatch.setattr(loaded, "kernel", spy)
         for case in cases(op, torch.device("cpu"), 1024):
             case.check()
-    witness.require_good_conduct(op)  # which includes that the kernel ran
+    spy.check_side_effects(op)  # which includes that the kernel ran
