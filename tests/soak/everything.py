@@ -5,6 +5,7 @@ unshare --map-root-user --mount .venv/bin/python tests/soak/everything.py [SECON
 """
 
 import contextlib
+import itertools
 import os
 import random
 import signal
@@ -19,6 +20,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from opdock.registry._op_names import BUILT_IN
 from support.building import write_kernel
 from support.programs import Site, finish, wait_for
 
@@ -34,6 +36,7 @@ import os, sys, threading
 from concurrent.futures import ThreadPoolExecutor
 sys.path.append({tests!r})
 import torch, opdock
+from opdock.testing._cases import cases
 from support.building import obtain, value_of
 
 def work(version):
@@ -49,9 +52,15 @@ def work(version):
     assert param.eq(0.75).all()
     return artifact.origin
 
+def one_op():
+    for case in cases({op!r}, torch.device("cpu"), 1):
+        case.check()
+    return {op!r}
+
 def round_of_work():
     with ThreadPoolExecutor(3) as pool:
-        print(*pool.map(work, {versions}))
+        origins = pool.map(work, {versions})
+        print(one_op(), *origins)
     return len(os.listdir("/proc/self/fd")), threading.active_count()
 
 assert round_of_work() == round_of_work(), "descriptors or threads leak"
@@ -68,9 +77,12 @@ def running_with(marker):
 
 def run_workers(site, sources, seed, stop_at):
     chance, seen = random.Random(seed), Counter()
+    ops = itertools.cycle(BUILT_IN[seed::PROCESSES])
     while time.monotonic() < stop_at:
         versions = chance.choices(range(VERSIONS), k=4)
-        code = WORKER.format(tests=sys.path[0], sources=str(sources), versions=versions)
+        code = WORKER.format(
+            tests=sys.path[0], sources=str(sources), versions=versions, op=next(ops)
+        )
         worker = site.start(code, OPDOCK_DISABLE="" if chance.random() < 0.1 else "hangs")
         if chance.random() < 0.3:
             time.sleep(chance.uniform(1, 20))
@@ -122,6 +134,7 @@ def soak(folder, seconds):
     finally:
         subprocess.run(["umount", "--lazy", site.cache], check=True)
     assert seen["built"], "nothing was built, so nothing was shown"
+    assert seen.keys() >= set(BUILT_IN), "it ended before each op had been checked"
     left = [name for name in os.listdir(folder / "temp") if name.startswith("opdock")]
     assert seen["killed"] or not left, "only a killed process may leave a private folder"
     return seen
@@ -129,4 +142,4 @@ def soak(folder, seconds):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        print(dict(soak(Path(scratch), float(sys.argv[1]) if sys.argv[1:] else 300)))
+        print(dict(soak(Path(scratch), float(sys.argv[1]) if sys.argv[1:] else 420)))
