@@ -2,9 +2,15 @@ PYTHON ?= python3
 PLUGINS := $(wildcard plugins/*)
 EDITABLE := -e . $(addprefix -e ,$(PLUGINS))
 PROJECTS := pyproject.toml hatch_build.py $(addsuffix /pyproject.toml,$(PLUGINS))
-PYTEST := -m pytest -n 2 --dist loadfile
-# As an installed package has it. Tests start many programs, and Python may be set to keep none.
-BYTECODE := -m compileall -q core plugins
+# One worker more than the cores, since many tests wait for a deadline.
+WORKERS ?= 3
+PYTEST := -m pytest -n $(WORKERS) --dist loadfile
+# The runs of `make test` share their builds here. It empties the folder first.
+BUILDS := $(CURDIR)/.tools/test-builds
+# Tests start many programs, each of which would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
+# Or an idle thread of torch's would spin on the core that another worker needs.
+test test-sim test-cpu-torch test-deepspeed test-models: export OMP_WAIT_POLICY = PASSIVE
 SIM_KERNELS := tests/optim/test_devices.py tests/gpu/test_trials.py tests/ops/test_first_use.py \
 	tests/ops/test_launch.py tests/kit
 ON_SIM := tests/sim tests/accelerator/test_runtime.py tests/optim tests/blocks tests/quantize tests/io \
@@ -17,29 +23,39 @@ CPU_TORCH := torch==2.13.0
 PLATFORM ?= all
 OPS ?=
 
-.PHONY: run test test-sim test-cpu-torch test-windows test-arm test-gpu soak hiprtc hip-clang \
-	peers lint bench dist
+.PHONY: run test test-sim test-cpu-torch test-deepspeed test-models test-windows test-arm test-qemu \
+	test-gpu soak hiprtc hip-clang rivals lint bench dist
 
 # Install, then show what this machine has and what opdock gains on it.
 run: .venv/.opdock
 	.venv/bin/opdock overview
 
 test: .venv/.dev $(if $(shell command -v micromamba),hiprtc hip-clang)
-	.venv/bin/python $(BYTECODE)
-	.venv/bin/python $(PYTEST)
+	rm -rf "$(BUILDS)"
+	.venv/bin/python $(PYTEST) --builds="$(BUILDS)"
 	$(MAKE) test-sim
 
 # The suites that touch tensors, on the simulated GPU. Then its kernels, on a card unlike NVIDIA's.
 test-sim: .venv/.dev
-	.venv/bin/python $(PYTEST) --device sim -m "sim or not slow" $(ON_SIM)
-	.venv/bin/python $(PYTEST) --device sim --sim "warp=64 without=fp64" -m sim $(SIM_KERNELS)
+	.venv/bin/python $(PYTEST) --builds="$(BUILDS)" --device sim -m "sim or not slow" $(ON_SIM)
+	.venv/bin/python $(PYTEST) --builds="$(BUILDS)" --device sim --sim "warp=64 without=fp64" \
+		-m sim $(SIM_KERNELS)
 
-# The parts that touch torch, on an older release, and those that need DeepSpeed.
+# The parts that touch torch, on an older release.
 test-cpu-torch: .venv-cpu/.opdock
-	.venv-cpu/bin/python $(BYTECODE)
 	.venv-cpu/bin/python $(PYTEST) -m "not slow" tests/accelerator tests/ops tests/optim tests/stored
 	.venv-cpu/bin/python $(PYTEST) --device sim tests/sim/test_device.py
+
+test-deepspeed: .venv-cpu/.opdock
 	.venv-cpu/bin/python $(PYTEST) tests/deepspeed_lane
+
+# The example, with a pretrained model from the Hugging Face Hub.
+test-models: .venv/.dev
+	.venv/bin/python -m pytest -m models tests/test_examples.py
+
+# Kernels and bundles on emulated processors: Arm, and an x86-64 without AVX2.
+test-qemu: .venv/.dev
+	.venv/bin/python $(PYTEST) -m qemu
 
 # End to end from the wheels, in another system's Python and torch: under Wine, and under qemu.
 test-windows: SYSTEM := windows-x86_64
@@ -91,6 +107,7 @@ test-windows test-arm: .venv/.dev
 soak: .venv/.dev hiprtc
 	.venv/bin/python tests/soak/kills.py
 	unshare --map-root-user --mount .venv/bin/python tests/soak/everything.py
+	.venv/bin/python tests/soak/models.py
 	FUZZ_EXAMPLES=20000 .venv/bin/python $(PYTEST) tests/test_parsers.py
 	.venv/bin/python -m pytest -m soak tests/test_manual.py
 
@@ -115,7 +132,7 @@ hip-clang: .tools/hip-clang/.ready
 	touch $@
 
 # Rivals for the benchmarks. They stay out of .venv, where peft would import bitsandbytes.
-peers: .tools/llama/.ready .tools/peers/.ready
+rivals: .tools/llama/.ready .tools/peers/.ready
 .tools/peers/.ready: | .venv/.dev
 	.venv/bin/pip install --no-deps --upgrade --target $(@D) bitsandbytes gguf
 	touch $@
@@ -130,8 +147,7 @@ lint: .venv/.dev
 	.venv/bin/lint-imports --no-logo
 	.venv/bin/mypy
 
-bench: .venv-cpu/.opdock .venv/.dev hiprtc peers
-	.venv-cpu/bin/python $(BYTECODE)
+bench: .venv-cpu/.opdock .venv/.dev hiprtc rivals
 	CUDA_HOME=$$(echo $(CURDIR)/.venv/lib/*/site-packages/nvidia/cu[0-9]*) ROCM_PATH=$(CURDIR)/.tools/hip \
 		.venv-cpu/bin/python benchmarks/adam.py
 	for name in calls optimizers blocks attention quantize tensor_io extensions deepspeed_start; do \

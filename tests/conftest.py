@@ -5,6 +5,7 @@ import pytest
 
 from support.programs import Site
 
+LANES = ("gpu", "models", "qemu", "soak")
 TOOLKITS = ("TORCH_CUDA_ARCH_LIST", "PYTORCH_ROCM_ARCH")
 
 
@@ -16,13 +17,14 @@ def pytest_addoption(parser):
         help="where new tensors go; sim needs a run of its own, as it changes torch for good",
     )
     parser.addoption("--sim", default="", help="OPDOCK_SIM, for `--device sim`")
+    parser.addoption("--builds", help="a cache to share with other runs; by default a cold one")
 
 
 def pytest_collection_modifyitems(config, items):
-    """`gpu` and `soak` tests run only under their own `-m`. Only the first kind ever sees a GPU."""
+    """A lane's tests run only under its own `-m`. Only those marked `gpu` ever see a GPU."""
     chosen = config.getoption("markexpr")
     other_device = "sim" if config.getoption("device") == "cpu" else "cpu_only"
-    for marker in {"gpu", "soak", other_device} - {chosen}:
+    for marker in {*LANES, other_device} - {chosen}:
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker(marker)])
         items[:] = [item for item in items if not item.get_closest_marker(marker)]
     if chosen != "gpu" and not config.pluginmanager.has_plugin("support.emulated"):
@@ -65,14 +67,15 @@ def shared_folder(pytestconfig):
 
 @contextlib.contextmanager
 def private_environment(config):
-    """Tests share one cold cache, and see none of the developer's own settings."""
+    """Tests share one cache, and see none of the developer's own settings."""
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
             if name.startswith("OPDOCK_") or name in ("CXX", "LOCAL_RANK", "MAX_JOBS", *TOOLKITS):
                 patch.delenv(name)
         patch.delenv("PYTEST_ADDOPTS", raising=False)  # some tests read the output of a pytest
         patch.setenv("OPDOCK_VERIFY", "0")  # or the reference would hide a wrong kernel from a test
-        patch.setenv("OPDOCK_CACHE_DIR", str(folder_for_all_workers(config) / "cache"))
+        cache = config.getoption("builds") or folder_for_all_workers(config) / "cache"
+        patch.setenv("OPDOCK_CACHE_DIR", str(cache))
         if machine := config.getoption("sim"):
             patch.setenv("OPDOCK_SIM", machine)
         yield

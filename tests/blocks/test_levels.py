@@ -111,6 +111,7 @@ def test_avx512_or_else_its_width_in_portable_code(drive):
     return drive("clang++", ["-DOPDOCK_PORTABLE=16", *QUICKLY])
 
 
+@pytest.mark.qemu
 def test_neon_under_qemu(drive):
     flags = [*LEVELS["aarch64"]["neon"].flags, "-static"]
     drive("aarch64-linux-gnu-g++", flags, [program("qemu-aarch64")])

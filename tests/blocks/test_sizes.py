@@ -54,14 +54,16 @@ def test_the_number_of_threads_changes_no_bit(launches, op):
     assert len(launches) == 4
 
 
-@pytest.mark.parametrize("op", OPS)
-def test_rows_may_lie_more_than_2_to_the_32_bytes_apart(launches, op):
-    memory = torch.empty(2**31 + 64, dtype=torch.bfloat16)  # only two of its pages are touched
+def test_rows_may_lie_more_than_2_to_the_32_bytes_apart(launches):
+    """One tensor serves every op, since the simulated device fills all of a new one."""
+    memory = torch.empty(2**31 + 64, dtype=torch.bfloat16)
     x = memory.as_strided((2, 64), (2**31, 1)).copy_(torch.arange(128).view(2, 64) % 7)
-    others = [torch.full((32,), 0.5)] * 2 if op == "rotary_embedding" else []
-    function = getattr(ops, op)
-    assert torch.equal(function(x, *others), function(x.contiguous(), *others))
-    assert len(launches) == 2
+    for op in OPS:
+        launches.clear()
+        others = [torch.full((32,), 0.5)] * 2 if op == "rotary_embedding" else []
+        function = getattr(ops, op)
+        assert torch.equal(function(x, *others), function(x.contiguous(), *others)), op
+        assert len(launches) == 2, op
 
 
 @pytest.mark.slow

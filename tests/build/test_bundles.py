@@ -213,7 +213,7 @@ def test_it_runs_under_another_torch(site, bundle):
     assert version.split(".")[:2] != opdock.host.torch_build().version.split(".")[:2]
 
 
-@pytest.mark.slow
+@pytest.mark.qemu
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="emulates an older x86-64")
 def test_it_runs_on_a_processor_without_avx2(site, bundle, tmp_path):
     # The probe's interpreter must be emulated too.

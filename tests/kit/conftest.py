@@ -9,8 +9,9 @@ CPUS = [
     pytest.param("g++", marks=pytest.mark.cpu_only),
     *(
         pytest.param(name, marks=[pytest.mark.cpu_only, pytest.mark.slow])
-        for name in ("g++ baseline", "clang++", "arm")
+        for name in ("g++ baseline", "clang++")
     ),
+    pytest.param("arm", marks=[pytest.mark.cpu_only, pytest.mark.qemu]),
 ]
 
 

@@ -91,6 +91,7 @@ def test_x86_levels(tmp_path, jobs, compiler, level, flags):
     assert_agrees(jobs, driver)
 
 
+@pytest.mark.qemu
 def test_neon_under_qemu(tmp_path, jobs):
     driver = built(tmp_path, "aarch64-linux-gnu-g++", [*ARM["neon"].flags, "-static"])
     assert_agrees(jobs, program("qemu-aarch64"), driver)

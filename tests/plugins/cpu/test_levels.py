@@ -109,7 +109,7 @@ def test_sixteen_lanes_agree_under_sanitizers(tmp_path, expected):
     assert_agree(drive(tmp_path, "g++", [*flags, "-Wno-psabi"]), expected)
 
 
-@pytest.mark.slow
+@pytest.mark.qemu
 @pytest.mark.parametrize("level", LEVELS["aarch64"])
 def test_arm_levels_agree_under_qemu(tmp_path, expected, level):
     flags = [*LEVELS["aarch64"][level].flags, "-static"]
@@ -120,7 +120,7 @@ def test_arm_levels_agree_under_qemu(tmp_path, expected, level):
     assert_agree(result, expected, rows)
 
 
-@pytest.mark.slow
+@pytest.mark.qemu
 def test_a_processor_without_avx2_gets_the_baseline_and_runs_it(tmp_path, expected):
     nehalem = [program("qemu-x86_64"), "-cpu", "Nehalem"]
     code = "import opdock_cpu; print(opdock_cpu.opdock_detect().devices[0].arch)"
