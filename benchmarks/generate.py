@@ -1,6 +1,6 @@
 """Times `generate` of SmolLM2-135M with packed weights, beside the bf16 model and llama.cpp.
 
-Run `make peers`, then `PYTHONPATH=.tools/peers python benchmarks/generate.py`. It downloads the
+Run `make rivals`, then `PYTHONPATH=.tools/peers python benchmarks/generate.py`. It downloads the
 model. Each ratio is the median over rounds in which the rivals take turns. Our time is the whole of
 `generate`; llama.cpp's is `llama-bench`'s, which has no prompt and chooses no token.
 
@@ -119,7 +119,7 @@ def main() -> None:
     arguments = parser.parse_args()
     work, count, rounds = arguments.work, arguments.tokens, arguments.rounds
     if {"llama", "perplexity"} & {*work} and not (arguments.llama / "llama-bench").exists():
-        parser.error(f"there is no llama-bench in {arguments.llama}; run `make peers`")
+        parser.error(f"there is no llama-bench in {arguments.llama}; run `make rivals`")
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

@@ -1,7 +1,7 @@
 """AdamW with 8-bit state, beside our fp32 step and bitsandbytes: speed, size, accuracy, training.
 
 Name parts to run only those: speed accuracy tuning. The first two need bitsandbytes, which
-`make peers` puts in .tools/peers.
+`make rivals` puts in .tools/peers.
 """
 
 from collections.abc import Callable

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from opdock.errors import OpdockError
 
-MATMUL_ENGINES = ("torch", "onednn", "torch-fp32", "onednn-fp32")
+MATMUL_ENGINES = ("torch", "torch-fp32", "onednn", "onednn-fp32")
 _SWITCH = {"1": True, "true": True, "yes": True, "on": True}
 _SWITCH |= {"0": False, "false": False, "no": False, "off": False}
 

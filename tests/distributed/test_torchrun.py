@@ -97,7 +97,7 @@ def test_a_named_device_that_is_not_the_ranks_own_is_logged(monkeypatch, caplog)
             return opdock.Detection(device_type="cpu", devices=cards, priority=0)
 
     monkeypatch.setenv("LOCAL_RANK", "1")
-    monkeypatch.setattr(opdock.distributed, "_meet", lambda _: (dist.HashStore(), 1, 2))
+    monkeypatch.setattr(opdock.distributed, "_rendezvous", lambda _: (dist.HashStore(), 1, 2))
     monkeypatch.setattr(opdock.distributed, "_agree", lambda *_: None)
     monkeypatch.setattr(dist, "init_process_group", lambda *_, **__: None)
     with opdock.register_backend("two", TwoCards()), opdock.use_accelerator("two:0"):
