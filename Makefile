@@ -23,8 +23,8 @@ CPU_TORCH := torch==2.13.0
 PLATFORM ?= all
 OPS ?=
 
-.PHONY: run test test-sim test-cpu-torch test-deepspeed test-models test-windows test-arm test-qemu \
-	test-gpu soak hiprtc hip-clang rivals lint bench dist
+.PHONY: run test test-sim test-cpu-torch test-deepspeed test-models test-peers test-qemu \
+	test-windows test-arm test-gpu soak hiprtc hip-clang rivals lint bench dist
 
 # Install, then show what this machine has and what opdock gains on it.
 run: .venv/.opdock
@@ -52,6 +52,10 @@ test-deepspeed: .venv-cpu/.opdock
 # The example, with a pretrained model from the Hugging Face Hub.
 test-models: .venv/.dev
 	.venv/bin/python -m pytest -m models tests/test_examples.py
+
+# Models that bitsandbytes and torchao have quantized, and export to ONNX.
+test-peers: .venv/.dev .tools/peers/.ready
+	PYTHONPATH=$(CURDIR)/.tools/peers .venv/bin/python -m pytest -m peers tests/flops tests/blocks
 
 # Kernels and bundles on emulated processors: Arm, and an x86-64 without AVX2.
 test-qemu: .venv/.dev
@@ -131,10 +135,11 @@ hip-clang: .tools/hip-clang/.ready
 		hip-runtime-amd=6.1.0 rocm-device-libs=6.4.3 clangxx=19 clang-tools=19 lld=19
 	touch $@
 
-# Rivals for the benchmarks. They stay out of .venv, where peft would import bitsandbytes.
+# Rivals for the benchmarks.
 rivals: .tools/llama/.ready .tools/peers/.ready
-.tools/peers/.ready: | .venv/.dev
-	.venv/bin/pip install --no-deps --upgrade --target $(@D) bitsandbytes gguf
+.tools/peers/.ready: requirements/peers.txt | .venv/.dev
+	rm -rf $(@D)
+	.venv/bin/pip install --no-deps --target $(@D) -r $<
 	touch $@
 .tools/llama/.ready:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/llama --channel conda-forge \
@@ -177,7 +182,7 @@ dist:
 	.venv/bin/pip install $(EDITABLE) numpy
 	touch $@
 
-.venv/.dev: .venv/.opdock $(filter-out %/deepspeed.txt %/other-systems.txt,$(wildcard requirements/*.txt))
+.venv/.dev: .venv/.opdock $(addprefix requirements/,dev.txt gpu-tools.txt remote.txt)
 	.venv/bin/pip install -r requirements/dev.txt
 	touch $@
 

@@ -1,11 +1,12 @@
 import contextlib
+import gc
 import os
 
 import pytest
 
 from support.programs import Site
 
-LANES = ("gpu", "models", "qemu", "soak")
+LANES = ("gpu", "models", "peers", "qemu", "soak")
 TOOLKITS = ("TORCH_CUDA_ARCH_LIST", "PYTORCH_ROCM_ARCH")
 
 
@@ -31,8 +32,15 @@ def pytest_collection_modifyitems(config, items):
         os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
 
 
+def pytest_collection_finish():
+    # Each full collection would walk the million objects that torch and transformers import.
+    gc.freeze()
+    gc.enable()
+
+
 def pytest_collection(session):
     """Under `--device sim`, tensors for which no device is named go there, constants too."""
+    gc.disable()
     if session.config.getoption("device") == "sim":
         import torch
 

@@ -110,10 +110,9 @@ def test_a_symbolic_trace_runs_the_kernel(launches):
     assert launches == ["opdock_rms_norm"]
 
 
-@pytest.mark.slow
+@pytest.mark.peers
 @pytest.mark.parametrize(("name", "dynamo"), [("rms", True), ("layer", True), ("layer", False)])
 def test_onnx_export(name, dynamo, tmp_path):
-    pytest.importorskip("onnxscript")
     from onnx.reference import ReferenceEvaluator
 
     ours, theirs = pair(name)

@@ -69,10 +69,12 @@ def test_a_parameter_that_notes_its_unpacked_shape():
     assert profile(model, (X,)).params == 2048
 
 
+@pytest.mark.peers
 @pytest.mark.filterwarnings("ignore")  # the package's own
 @pytest.mark.parametrize("storage", [torch.uint8, torch.bfloat16, None])
 def test_bitsandbytes(storage):
-    layers = pytest.importorskip("bitsandbytes").nn
+    from bitsandbytes import nn as layers
+
     if storage is None:
         layer = layers.Linear8bitLt(64, 32, has_fp16_weights=False)
     else:
@@ -80,9 +82,11 @@ def test_bitsandbytes(storage):
     assert profile(layer.to("cpu"), (X,)).params == 2080
 
 
+@pytest.mark.peers
 @pytest.mark.filterwarnings("ignore")
 def test_torchao():
-    torchao = pytest.importorskip("torchao.quantization")
+    from torchao import quantization as torchao
+
     model = nn.Sequential(nn.Linear(64, 32))
     torchao.quantize_(model, torchao.Int8WeightOnlyConfig())
     assert type(model[0].weight) is not nn.Parameter
