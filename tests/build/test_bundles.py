@@ -267,3 +267,40 @@ def test_only_an_op_that_torch_serves_is_left_out_for_a_backend_with_no_kernel(c
             _prebuild.plan("one", ["lion", "adam"], "baseline", {}, pytest.fail)
     assert [request.op for request in requests] == ["adam"]
     assert "attention is left out for one" in caplog.text
+
+
+def test_check_passes_only_what_a_bundle_can_serve_and_builds_nothing(site, bundle):
+    def check(*ops, status):
+        words = ["build", *ops, "--backend", "cpu", "--check"]
+        return site.opdock(*words, status=status, OPDOCK_PREBUILT_PATH=bundle, PATH="")
+
+    site.hide("ziglang")
+    levels = len(list(bundle.glob("*.so")))
+    assert check("grad_norm", status=0).stdout.count(f": in {bundle}\n") == levels
+    assert f"{levels} kernel(s) are in no bundle" in check("grad_norm", "adam", status=1).stderr
+    next(bundle.glob("*.so")).write_text("x")
+    said = check("grad_norm", status=1).stderr
+    assert "missing or damaged" in said
+    assert "1 kernel(s) are in no bundle" in said
+    assert not site.cache.exists()
+
+
+def test_the_report_lists_bundles_and_their_faults(site, bundle, tmp_path):
+    report = site.report(OPDOCK_PREBUILT_PATH=os.pathsep.join([f"{bundle}x", str(bundle)]))
+    (listed,), (problem,) = report["bundles"], report["problems"]
+    assert (listed["folder"], set(listed["kernels"].values())) == (str(bundle), {1})
+    assert "OPDOCK_PREBUILT_PATH" in problem
+    (op,) = (each for each in report["backends"]["cpu"]["ops"] if each["name"] == "grad_norm")
+    assert os.path.dirname(op["file"]) == str(bundle)
+    os.unlink(op["file"])
+    shown = site.opdock("report", OPDOCK_PREBUILT_PATH=bundle).stdout
+    assert f"1 kernel(s) of the bundle {bundle}: its file is missing" in shown
+
+
+def test_a_kernel_that_this_user_may_not_read_is_not_called_damaged(bundle, monkeypatch):
+    monkeypatch.setenv("OPDOCK_PREBUILT_PATH", str(bundle))
+    # Root may read anything, so the refusal is simulated.
+    monkeypatch.setattr(_bundle._cache, "is_whole", lambda path: False)
+    monkeypatch.setattr(os, "access", lambda *_: False)
+    _bundle.survey(problems := [])
+    assert ["chmod -R a+rX" in each for each in problems] == [True]

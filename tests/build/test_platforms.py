@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -132,7 +133,7 @@ def test_a_wrong_request_says_what_would_work(capsys, words, message):
 def test_another_platform_needs_the_compiler_extra(site):
     site.hide("ziglang")
     said = site.opdock("build", "adam", "--platform", "macos-arm64", status=1).stderr
-    assert re.search(r"(?s)ziglang, which is not installed.*opdock\[compiler\]", said)
+    assert re.search(r"(?s)ziglang, which is not installed.*pip install .ziglang", said)
 
 
 def test_a_library_for_this_machine_is_never_shipped_for_another():
@@ -207,6 +208,15 @@ def test_a_library_gets_a_wheel_for_each_platform_and_keeps_its_pure_one(tmp_pat
         assert set(re.findall("Tag: (.*)", (info / "WHEEL").read_text())) == tags
         assert [row[0] for row in csv.reader((info / "RECORD").read_text().splitlines())] == names
         assert "mine = my_lib:main\n" in (info / "entry_points.txt").read_text()
+
+
+def test_a_wheel_whose_sources_are_not_the_installed_ones_is_refused(tmp_path, capsys):
+    source = Path(registry.backend("cpu").kernels["grad_norm"].files[0])
+    name = f"{source.parent.name}/{source.name}"
+    assert add_kernels(pure_wheel(tmp_path, **{name: "// edited"}), "linux-x86_64") == 1
+    assert "--force-reinstall" in capsys.readouterr().err
+    assert len(list(tmp_path.iterdir())) == 1
+    assert add_kernels(pure_wheel(tmp_path, **{name: source.read_text()}), "linux-x86_64") == 0
 
 
 @pytest.mark.parametrize("machine", ["x86_64", "aarch64"])

@@ -6,7 +6,7 @@ import pytest
 import opdock
 from opdock.cli import _check, main
 from opdock.registry._op_names import BUILT_IN
-from support.programs import script
+from support.programs import good_plugin, script
 
 
 def test_the_report_shows_devices_toolchains_and_ops_and_builds_nothing(site):
@@ -97,3 +97,25 @@ def test_the_report_names_each_bad_setting_and_still_gives_the_choice(site):
     assert report["accelerator"] == "cpu"
     assert {problem.split()[0] for problem in report["problems"]} == set(bad)
     assert report["environment"].keys() >= bad.keys()
+
+
+def test_a_plugin_that_is_pinned_to_another_opdock_is_a_problem(site):
+    info = site.install("old", good_plugin(0))
+    with (info / "METADATA").open("a") as metadata:
+        metadata.write("Requires-Dist: opdock==0.1.0\n")
+    (problem,) = site.report()["problems"]
+    assert f"test-old 1.0 is for opdock 0.1.0, and this is {opdock.__version__}" in problem
+
+
+def test_the_report_says_when_ops_go_to_another_backend_than_the_chosen_one(site):
+    kernels = "@opdock.hookimpl\ndef opdock_kernels(): return {'grad_norm': len}"
+    site.install("npu", good_plugin(100), kernels)
+    assert site.report()["choice"][-1].startswith("ops on cpu tensors go to cpu,")
+    assert "ops on" not in str(site.report(OPDOCK_DISABLE="cpu")["choice"])
+
+
+def test_the_report_shows_what_a_driver_said_before_it_crashed_and_where(site):
+    site.install("npu", "import os\nprint('firmware fault', flush=True)\nos.abort()")
+    shown = site.opdock("report").stdout
+    assert "firmware fault" in shown
+    assert 'test_npu.py", line 3' in shown

@@ -320,3 +320,54 @@ def test_a_plugin_for_a_newer_contract_never_passes():
     newer.OPDOCK_CONTRACT = hookspecs.CONTRACT_VERSION + 1
     with opdock.register_backend("vendor", newer):
         assert failures("vendor", use_device=False) == ["backend"]
+
+
+def adam_that(step=None, options=None):
+    """The reference, with some of its arguments' fields replaced."""
+
+    def kernel(table, given_step, given_options):
+        changed = given_step._replace(**step or {}), given_options._replace(**options or {})
+        defined["adam"].reference(table, *changed)
+
+    return {"adam": kernel}
+
+
+def rms_norm_that(change):
+    def kernel(*arguments):
+        out, *rest = defined["rms_norm"].reference(*arguments)
+        return [change(out, *arguments), *rest]
+
+    return {"rms_norm": kernel}
+
+
+OVERSIGHTS = {
+    "skip": (adam_that(step={"skip": None}), "first use"),
+    "rounding": (adam_that(step={"stochastic_rounding": False}), "bf16 weights moved by 0, not"),
+    "coupled decay": (adam_that(options={"decoupled_weight_decay": True}), "first use"),
+    "dtype": (rms_norm_that(lambda out, *_: out.float()), "gives torch.float32 as result 0"),
+    "no weight": (rms_norm_that(lambda out, x, w, *_: out * (2 if w is None else 1)), "first use"),
+    "which result": (rms_norm_that(lambda out, *_: out * 2), "values of result 0 differ"),
+}
+
+
+@pytest.mark.parametrize(("given", "cause"), OVERSIGHTS.values(), ids=OVERSIGHTS)
+def test_a_kernel_that_overlooks_an_option_fails(given, cause):
+    assert_fails(outcome_of(f"op:{next(iter(given))}", kernels=given), cause)
+
+
+def test_a_users_examples_that_miss_the_kernel_and_its_wrong_gradients_are_named():
+    def outcome(factor):
+        def kernel(x, weight):
+            return x * weight
+
+        kernel.backward = lambda grad, out, x, weight: (grad * weight, grad * x * factor)
+        opdock.Op(
+            "checked::product(Tensor x, Tensor weight) -> Tensor",
+            reference=torch.mul,
+            sources={"vendor": kernel},
+            examples=lambda _: [(torch.ones(3, dtype=d),) * 2 for d in (torch.float, torch.half)],
+        )
+        return outcome_of("op:checked::product")
+
+    assert "did not reach the kernel: (3,), (3,), float16 (not in dtypes" in str(outcome(1))
+    assert_fails(outcome(2), "the gradient of weight")

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import opdock
 from opdock import _log, gpu, registry
-from opdock.ops import _loading
+from opdock.ops import _first_use, _loading
 from opdock.ops._definition import definition
 from opdock.registry._op_names import BUILT_IN
 from support.devices import GPUS
@@ -151,6 +152,13 @@ def test_every_built_in_op_has_a_trial_that_tells_right_from_wrong(op):
         with callables(**{op: kernel}):
             _loading.kernel_for(definition(op), torch.device("cpu"))
             assert opdock.ops.load(op).native == is_right
+
+
+def test_a_stricter_check_puts_it_off_in_autograds_threads_too():
+    with callables(grad_norm=lambda table: right(table) * 4), _first_use.deferred():
+        with ThreadPoolExecutor(1) as other_thread:
+            assert other_thread.submit(norm).result() == 8
+        assert opdock.ops.load("grad_norm").native
 
 
 def test_a_blocks_backward_kernel_is_tried_too():

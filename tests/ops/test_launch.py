@@ -200,3 +200,18 @@ def test_a_shape_that_some_gpu_would_refuse_is_refused_everywhere(launcher, shap
     x = torch.zeros(1, device="cpu")
     with pytest.raises(ValueError, match=next(iter(shape))):
         launcher(SOURCE, "cpu")("floats", x, x, size=1, **shape)
+
+
+def test_column_sums_without_their_parts_are_refused_before_they_are_overrun():
+    x = torch.ones(64, 7)
+    launch = opdock.ops.load("bias_gelu", x.device).kernel.args[0]
+    _, (sums,) = launch.column_sums(x, 1)
+    with pytest.raises(ValueError, match="as parts=; it has none"):
+        launch.rows("opdock_bias_gelu_backward", x, sums, like=x)
+
+
+@pytest.mark.cpu_only
+def test_a_misspelt_kernel_is_shown_the_names_that_exist():
+    launch = opdock.ops.load("swiglu").kernel.args[0]
+    with pytest.raises(opdock.BuildError, match="export swigloo; it has opdock_swiglu, "):
+        launch.rows("swigloo", x := torch.ones(2, 8), like=x)

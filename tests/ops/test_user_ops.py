@@ -1,5 +1,7 @@
 """`opdock.Op`, with a kernel whose results differ from its reference's, to show which ran."""
 
+import pickle
+
 import pytest
 import torch
 
@@ -52,6 +54,10 @@ def test_the_kernel_gets_any_layout_and_the_schemas_types_and_defaults(scale, x)
     torch.testing.assert_close(scale(x), 2 * x + MARK)
     loaded = opdock.get_accelerator("cpu").load_op("tests::scale")
     torch.testing.assert_close(loaded(x, factor=3), 3 * x + MARK)
+
+
+def test_an_op_is_pickled_by_its_name(scale):
+    assert pickle.loads(pickle.dumps({"op": scale}))["op"] is scale
 
 
 def test_the_reference_takes_what_the_kernel_does_not(scale):

@@ -1,6 +1,7 @@
 """Each way to install runs the main job with the checkout gone."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -71,6 +72,9 @@ def from_git(python, checkout):
     for words in (["init"], ["add", "."], [*identity, "commit", "-m", "All"]):
         run("git", *words, cwd=checkout)
     install(python, f"opdock[cpu] @ git+{checkout.as_uri().replace('://', '://localhost')}")
+    # pip has deleted its clone, so what was recorded must lead back to the repository.
+    (plugin,) = re.findall("^opdock-cpu .*", run(python, "-m", "pip", "freeze"), re.M)
+    assert re.search(r"git\+file:.*checkout@\w{40}#subdirectory=plugins/cpu", plugin)
 
 
 def from_wheels(python, checkout):

@@ -71,10 +71,10 @@ def test_two_runners_of_one_name_are_refused(project, site):
 
 
 @pytest.mark.parametrize("name", ["ray", "modal"])
-def test_a_missing_sdk_names_its_extra_and_a_dry_run_needs_none(project, site, name):
+def test_a_missing_sdk_names_its_package_and_a_dry_run_needs_none(project, site, name):
     (site / f"{name}.py").write_text("raise ModuleNotFoundError('not installed')")
     project.on = name
     done = project.run("--run", "true")
     assert done.returncode == 1
-    assert f'pip install ".[{name}]"' in done.stderr
+    assert f"pip install {name}" in done.stderr
     assert project.run("--run", "true", "--dry-run").returncode == 0

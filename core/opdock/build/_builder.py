@@ -71,7 +71,7 @@ class Request:
         self.target = target.arch if isinstance(target, Device) else target
         self._sources = _inputs.with_core_headers(sources)
         self._content = _inputs.source_digest(self._sources)
-        self._own_sources = sources
+        self._own_sources, self.files = sources, sources.files
         self._recipes: Sequence[Recipe] | Unavailable | None = None
         self._title = f"{op} for {backend.name} ({self.target})"
         #: Another thread sets this to end the build, which then raises `CancelledError`.
@@ -94,10 +94,10 @@ class Request:
 
     def look_up(self) -> Artifact | None:
         """What `obtain` would find without building. The plugin stays out of this process."""
-        return self._prebuilt() or _cached(self._plan(isolated=True))
+        return self._prebuilt(self._device) or _cached(self._plan(isolated=True))
 
     def obtain(self, use_bundles: bool = True) -> Artifact:
-        if use_bundles and (artifact := self._prebuilt()):
+        if use_bundles and (artifact := self._prebuilt(self._device)):
             return artifact
         jobs = self._plan(isolated=False)
         artifact = _cached(jobs)
@@ -120,14 +120,18 @@ class Request:
             and os.path.realpath(folders[each.folder] + each.name) not in paths
         )
 
-    def _prebuilt(self) -> Artifact | None:
+    def in_bundles(self) -> Artifact | None:
+        """With no device, the kernel for exactly this target."""
+        return self._prebuilt(self._device or Device(index=0, name=self.target, arch=self.target))
+
+    def _prebuilt(self, device: Device | None) -> Artifact | None:
         has_bundles = os.environ.get("OPDOCK_PREBUILT_PATH") or registry.entries("opdock.bundles")
-        if self._device is None or not has_bundles:
+        if device is None or not has_bundles:
             return None
         from opdock.build import _bundle
 
         folders = _own_folders(self._sources)
-        found = _bundle.find(self.backend.name, self.op, self.fingerprint, folders, self._device)
+        found = _bundle.find(self.backend.name, self.op, self.fingerprint, folders, device)
         if found:
             return Artifact(found[0], "prebuilt", found[1].toolchain, found[1].needs_runtime)
         return None
@@ -194,9 +198,8 @@ class Request:
             last = f"{jobs[-1].recipe.toolchain} said: {errors[-1].found}"
             raise self._refusal(f"{verdict.reason}\n{last}", verdict.fix)
         others = [f"{job.recipe.toolchain} failed too" for job in jobs[1:]]
-        raise BuildError(
-            errors[0].summary, found="\n".join([errors[0].found, *others]), fix=errors[0].fix
-        )
+        fix = registry.version_mismatch(self.backend) or errors[0].fix
+        raise BuildError(errors[0].summary, found="\n".join([errors[0].found, *others]), fix=fix)
 
     def _report_fallback(self, first: Job, artifact: Artifact, error: BuildError | None) -> None:
         from opdock.build._fallback import report

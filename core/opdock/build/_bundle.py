@@ -9,6 +9,7 @@ import json
 import os
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ MANIFEST = "manifest.json"
 FORMAT = 1
 MANIFEST_LIMIT = 4 << 20
 _KIND = "opdock bundle"
+_LET_USERS_READ = "let this user read the bundle, as with `chmod -R a+rX`"
 _FILE_NAME = re.compile(r"[0-9a-f]{64}(\.[a-z0-9]+)?")
 
 
@@ -50,7 +52,13 @@ def read_manifest(folder: Path) -> list[Item]:
         manifest = json.loads(text)
     except (OSError, ValueError, RecursionError) as error:
         _signals.reraise_if_from_handler(error)
-        raise refuse(f"{MANIFEST} cannot be read: {error}") from error
+        cause = f"{MANIFEST} cannot be read: {error}"
+        if isinstance(error, PermissionError):
+            raise refuse(cause, _LET_USERS_READ) from error
+        if isinstance(error, FileNotFoundError | NotADirectoryError):
+            fix = "in OPDOCK_PREBUILT_PATH, name the folder that `opdock build --out` wrote"
+            raise refuse(cause, fix) from error
+        raise refuse(cause) from error
     match manifest:
         case {"kind": kind, "format": int(version)} if kind == _KIND and version > FORMAT:
             raise refuse(
@@ -142,7 +150,31 @@ def _flaw(folder: Path, item: Item, wanted: str, own_folders: Sequence[str]) -> 
         copies = list(filter(os.path.isfile, (each + name for each in own_folders)))
         if copies and not any(_has_digest(path, digest) for path in copies):
             return f"{copies[0]} has changed since it was built"
-    return None if _cache.is_whole(folder / item.file) else "its file is missing or damaged"
+    return _file_flaw(folder / item.file)
+
+
+def _file_flaw(path: Path) -> str | None:
+    if _cache.is_whole(path):
+        return None
+    if os.path.exists(path) and not os.access(path, os.R_OK):
+        return f"its file may not be read, so {_LET_USERS_READ}"
+    return "its file is missing or damaged"
+
+
+def survey(problems: list[str]) -> list[dict[str, Any]]:
+    """For a report: what each bundle holds, in the order in which they are searched."""
+    found = []
+    for folder in _folders():
+        try:
+            items = read_manifest(folder)
+        except BuildError as error:
+            problems.append(str(error))
+            continue
+        flaws = Counter(filter(None, (_file_flaw(folder / item.file) for item in items)))
+        problems += [f"{n} kernel(s) of the bundle {folder}: {flaw}" for flaw, n in flaws.items()]
+        counts = Counter(f"{item.backend} {item.target}" for item in items)
+        found.append({"folder": str(folder), "kernels": dict(counts)})
+    return found
 
 
 def _has_digest(path: str, digest: str) -> bool:

@@ -71,7 +71,9 @@ def _targets(backend: registry.Backend, requested: str | None) -> Sequence[str]:
     present = list(dict.fromkeys(device.arch for device in devices))
     answer = registry.ask(backend.name, "opdock_targets", requested=requested, present=present)
     if isinstance(answer, Unavailable):
-        raise BuildError(f"{backend.name} cannot build that.", found=answer.reason, fix=answer.fix)
+        other = "; for another backend, write --arch BACKEND=LIST" * bool(requested)
+        summary = f"{backend.name} cannot build that."
+        raise BuildError(summary, found=answer.reason, fix=answer.fix + other)
     chosen = answer or ([requested] if requested else present)
     if not chosen:
         raise BuildError(f"{backend.name} has no default target.", fix="name one with --arch")

@@ -4,9 +4,12 @@ import base64
 import csv
 import hashlib
 import io
+import itertools
+import os
 import re
 import zipfile
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -85,6 +88,21 @@ def read_package(wheel: Path) -> Package:
         raise refuse(f"it has {bundle} already")
     programs = frozenset(each.filename for each in entries if each.external_attr >> 16 & 0o100)
     return Package(wheel.name.removesuffix("-any.whl"), infos[0], files, bundle, programs, wheel)
+
+
+def require_same_sources(package: Package, sources: Iterable[str | os.PathLike[str]]) -> None:
+    """Ops are built from the installed package, and would never load beside other sources."""
+    paths = {Path(file).as_posix() for file in sources}
+    own = [name for name in package.files if not name.startswith(f"{package.info}/")]
+    roots = {path[: -len(name)] for path in paths for name in own if path.endswith(f"/{name}")}
+    for root, name in itertools.product(sorted(roots), own):
+        installed = Path(root, name)
+        if installed.is_file() and installed.read_bytes() != package.files[name]:
+            raise BuildError(
+                f"kernels cannot be added to {package.path}.",
+                found=f"its {name} differs from the installed {installed}",
+                fix="install that wheel first, with `pip install --force-reinstall --no-deps`",
+            )
 
 
 def write(package: Package, bundle: Path, folder: Path, is_portable: bool) -> Path:

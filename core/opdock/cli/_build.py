@@ -3,7 +3,7 @@
 import argparse
 import contextlib
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import opdock
@@ -43,6 +43,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--into", metavar="WHEEL", type=Path, help="write a copy of this wheel that has the kernels"
     )
+    parser.add_argument(
+        "--check", action="store_true", help="build nothing, and fail unless bundles hold it all"
+    )
     parser.add_argument("--name", default=_WHEEL_NAME, help="the wheel's (default: %(default)s)")
     parser.add_argument(
         "--wheel-version", metavar="V", default=opdock.__version__, help="default: %(default)s"
@@ -51,6 +54,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     # Check the arguments before anything is compiled.
+    if arguments.check and (
+        arguments.out or arguments.wheel or arguments.into or arguments.platform
+    ):
+        raise OpdockError(
+            "--check looks in this machine's bundles, and writes nothing.",
+            fix="leave out --out, --wheel, --into and --platform; set OPDOCK_PREBUILT_PATH",
+        )
     platforms, package = _platforms.parse(arguments.platform), _package(arguments)
     if arguments.out and not package:
         _bundle.held_in(arguments.out)
@@ -68,6 +78,10 @@ def run(arguments: argparse.Namespace) -> int:
         backends = _targets_by_backend(arguments.backend, arguments.arch, bool(platforms))
         for backend, targets in backends.items():
             requests += _prebuild.plan(backend, ops, targets, published, fail, platforms)
+    if arguments.check:
+        return _check(requests, failed)
+    if package:
+        _wheel.require_same_sources(package, (file for each in requests for file in each.files))
     built = []
     with contextlib.closing(_prebuild.build_all(requests, fail, platforms)) as results:
         for request, artifact in results:
@@ -90,6 +104,22 @@ def run(arguments: argparse.Namespace) -> int:
             "nothing was written.",
             found=f"there is no kernel to build for {listing(arguments.ops)}",
             fix="name other ops, or none to build them all",
+        )
+    return 0
+
+
+def _check(requests: Sequence[Request], failed: Collection[str]) -> int:
+    missing = [*failed]
+    for request in requests:
+        what = f"{request.op} for {request.backend.name} ({request.target})"
+        artifact = request.in_bundles()
+        print(printable(f"{what}: {f'in {artifact.path.parent}' if artifact else 'missing'}"))
+        missing += [] if artifact else [what]
+    if missing:
+        raise OpdockError(
+            f"{len(missing)} kernel(s) are in no bundle that can serve.",
+            found=listing(missing[:8]),
+            fix="build them with --out DIR, and put DIR in OPDOCK_PREBUILT_PATH",
         )
     return 0
 
@@ -146,5 +176,7 @@ def _targets_by_backend(
                 f"--arch {text} is for none of the backends being built ({listing(targets)}).",
                 fix="write --arch BACKEND=LIST, and name that backend in --backend",
             )
+        if not words:  # as from a variable that is not set
+            warn(f"--arch {text!r} names no target, so {backend} gets its default ones")
         targets[backend.lower()].append(words)
     return {backend: ";".join(words) or None for backend, words in targets.items()}

@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,8 +11,7 @@ from opdock._table import size, table
 from opdock._text import printable
 from opdock.cli._report_data import collect_report
 from opdock.cli._secrets import redacted
-
-_OUTPUT_LINES = 8
+from opdock.registry._output import summarize_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,6 +39,9 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         ("versions", ", ".join(versions)),
         ("cache", report["cache"] or "none: each process builds for itself"),
     ]
+    for bundle in report["bundles"]:
+        held = ", ".join(f"{count} for {target}" for target, count in bundle["kernels"].items())
+        rows.append(("bundle", f"{bundle['folder']}: {held}"))
     rows += [("set", f"{name}={value}") for name, value in report["environment"].items()]
     rows += [("problem", problem) for problem in report["problems"]]
     yield from table(rows)
@@ -51,10 +54,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
 def _backend_rows(backend: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "found", backend["reason"]
     yield "fix", backend["fix"]
-    lines = backend["output"].splitlines()
-    # A crash dump starts with its cause; a traceback ends with it.
-    is_dump = backend["output"].startswith("Fatal Python error")
-    yield "output", "\n".join(lines[:_OUTPUT_LINES] if is_dump else lines[-_OUTPUT_LINES:])
+    yield "output", summarize_output(backend["output"])
     if backend["name"] == "generic" and backend["device_type"] == "cpu":
         return
     yield "driver", backend["driver_version"] or ""
@@ -73,4 +73,5 @@ def _backend_rows(backend: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "toolchain", f"{name}: {each['path']} ({each['found']}){verdict}"
     for op in backend["ops"]:
         why = f"\n{op['reason']}\nfix: {op['fix']}" if op["reason"] else ""
+        why += f", in {os.path.dirname(op['file'])}" if op["status"] == "prebuilt" else ""
         yield "op", f"{op['name']} for {op['target'] or 'any device'}: {op['status']}{why}"

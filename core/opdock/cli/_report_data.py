@@ -11,6 +11,7 @@ from typing import Any
 import opdock
 from opdock import _settings, build, host, registry
 from opdock.accelerator import _selection
+from opdock.build import _bundle
 from opdock.build._prebuild import Published
 from opdock.cli._published import published_sources
 from opdock.errors import BackendUnavailableError, OpdockError
@@ -36,12 +37,14 @@ def collect_report() -> dict[str, Any]:
                 problems.append(
                     f"{after.name} passes detection, so programs may choose it, but it is broken"
                 )
+        problems += filter(None, map(registry.version_mismatch, backends))
         if forced := _selection.forced():
             chosen = _selection.find(forced)[0].name
             trace = [f"{chosen}: named by OPDOCK_ACCELERATOR"]
         else:
             choice = registry.choose(detected)  # programs choose by detection alone
             chosen, trace = choice.backend.name if choice.backend else None, list(choice.trace)
+        trace += _who_runs_ops(chosen)
     except OpdockError as error:
         problems.append(str(error))
     for read in filter(None, _settings.VARIABLES.values()):
@@ -68,12 +71,25 @@ def collect_report() -> dict[str, Any]:
         "accelerator": chosen,
         "choice": trace,
         "backends": described,
+        "bundles": _bundle.survey(problems),
         "cache": cache and str(cache),
         "environment": {
             n: os.environ[n] for n in (*_settings.VARIABLES, *masks) if n in os.environ
         },
         "problems": problems,
     }
+
+
+def _who_runs_ops(chosen: str | None) -> list[str]:
+    """A line, if it is not the chosen backend: ops follow their tensors' device type."""
+    backend = registry.backend(chosen) if chosen else None
+    if not (backend and backend.detection and backend.kernels):
+        return []
+    kind = backend.detection.device_type
+    other = registry.backend_for(kind)
+    if other is None or other.name == backend.name:
+        return []
+    return [f"ops on {kind} tensors go to {other.name}, unless OPDOCK_DISABLE names it"]
 
 
 def _published_sources(problems: list[str]) -> dict[str, Published]:
@@ -148,7 +164,8 @@ def _ops(
 ) -> list[dict[str, str]]:
     rows, requests = [], []
     for (name, sources), device in itertools.product(kernels.items(), devices):
-        row = {"name": name, "target": device.arch, "status": "plugin", "reason": "", "fix": ""}
+        row = {"name": name, "target": device.arch, "status": "plugin"}
+        row |= {"file": "", "reason": "", "fix": ""}
         rows.append(row)
         if sources is not None:
             with _noting_failure(row):
@@ -158,6 +175,7 @@ def _ops(
         with _noting_failure(row):
             artifact = request.look_up()
             row["status"] = artifact.origin if artifact else "not built"
+            row["file"] = str(artifact.path) if artifact else ""
     return rows
 
 

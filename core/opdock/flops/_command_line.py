@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from opdock._extras import import_package
 from opdock._text import describe_exception
 from opdock.errors import OpdockError
 from opdock.flops._tensors import like_input
@@ -122,14 +123,7 @@ def _literal_arguments(expression: str) -> tuple[list[Any], dict[str, Any]]:
 
 def _hub_model(name: str) -> Any:
     """Fetch only the configuration: counts do not depend on the weights."""
-    try:
-        import transformers
-    except ImportError as error:
-        raise OpdockError(
-            f"hf:{name} needs the transformers package.",
-            found=describe_exception(error),
-            fix="pip install transformers",
-        ) from error
+    transformers = import_package(f"hf:{name}", "transformers")
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     for architecture in config.architectures or ():
         if model_class := getattr(transformers, architecture, None):

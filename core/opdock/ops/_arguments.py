@@ -61,9 +61,13 @@ def recorded(image: bytes, entry: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(named or (letters for _, name, letters in records if not name)))
 
 
+def entry_points(image: bytes) -> list[str]:
+    """Those that have a record by their own name."""
+    return sorted({name for _, name, _ in _records(image) if name})
+
+
 def is_named(image: bytes, entry: str) -> bool:
-    """Whether the entry point has a record by its own name."""
-    return any(name == entry for _, name, _ in _records(image))
+    return entry in entry_points(image)
 
 
 def takes_rows(image: bytes, entry: str) -> bool:

@@ -4,6 +4,7 @@ An op's `examples` are `Form`s, `Contest`s or `Arguments`, which `opdock.testing
 or else functions that take a device and a number of elements and give `Case`s.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -100,12 +101,12 @@ def widths_for(device: torch.device, odd: int) -> list[int]:
     return [odd] if device.type == "cpu" else [odd, odd + -odd % 16]
 
 
-def over_rows(samples: Callable[..., tuple[Sequence[Any], Sequence[Any]]]) -> Trial:
+def over_rows(*samples: Callable[..., tuple[Sequence[Any], Sequence[Any]]]) -> Trial:
     """`both_passes`, for `samples` that also take a `width`."""
 
     def trial(op: Definition, kernel: Kernel, device: torch.device, *rest: Any) -> Iterator[Any]:
-        for width in widths_for(device, WIDTH):
-            yield from both_passes(partial(samples, width=width))(op, kernel, device, *rest)
+        for each, width in itertools.product(samples, widths_for(device, WIDTH)):
+            yield from both_passes(partial(each, width=width))(op, kernel, device, *rest)
 
     return trial
 
@@ -113,7 +114,7 @@ def over_rows(samples: Callable[..., tuple[Sequence[Any], Sequence[Any]]]) -> Tr
 def differentiated(
     function: Callable[..., Any], arguments: Sequence[Any]
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """The results, and each smooth argument's gradient, when the results' are `values`."""
+    """The results, and each differentiable argument's gradient, when the results' are `values`."""
     arguments = mapped(lambda x: x.detach().requires_grad_(is_differentiable(x)), list(arguments))
     # These hooks take the place of any that the program has set, as checkpointing does.
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
@@ -172,12 +173,14 @@ def tensor_lists(elements: int) -> Iterator[tuple[str, list[int], torch.dtype]]:
         yield f"{len(sizes)} x {sizes[0]:,} {name_of(dtype)}", sizes, dtype
 
 
-def require_close(op: str, result: Tensor, exact: Tensor, dtype: torch.dtype) -> None:
+def require_close(
+    op: str, result: Tensor, exact: Tensor, dtype: torch.dtype, what: str = "values"
+) -> None:
     tolerance = 8 * torch.finfo(dtype).eps
     close = torch.isclose(result.cpu().double(), exact, rtol=tolerance, atol=tolerance / 8)
     if not close.all():
         raise OpdockError(
             f"{op} gives wrong results for {dtype} on {result.device}.",
-            found=f"{int((~close).sum())} of {close.numel()} values differ from float64 torch",
+            found=f"{int((~close).sum())} of {close.numel()} {what} differ from float64 torch",
             fix="report this, with the output of `opdock report`",
         )

@@ -24,18 +24,23 @@ _TOLERANCE = {torch.bfloat16: 2**-5, torch.float16: 2**-8}
 _USUAL_TOLERANCE = 2**-10
 _FIX = "`opdock check` shows more; OPDOCK_VERIFY=0 uses the kernel all the same"
 
-_put_off = ContextVar("opdock_first_use_put_off", default=False)
-is_put_off = _put_off.get
+_is_verifying = ContextVar("opdock_is_verifying", default=False)
+# For every thread, since autograd runs a device's backward pass in one of its own.
+_stricter_checks: list[object] = []
+
+
+def is_deferred() -> bool:
+    return _is_verifying.get() or bool(_stricter_checks)
 
 
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
     """For stricter checks, from which the reference must not hide a wrong kernel."""
-    token = _put_off.set(True)
+    _stricter_checks.append(check := object())
     try:
         yield
     finally:
-        _put_off.reset(token)
+        _stricter_checks.remove(check)
 
 
 class KernelRejected(OpdockError):
@@ -76,9 +81,9 @@ def verify(
         each for each, name in _16_BITS if registry.claims(backend, name, device.type, device.index)
     )
     dtypes = [torch.float32, *claimed]
+    token = _is_verifying.set(True)  # a plugin's callable may call other ops in turn
     try:
-        # Put off for other ops, which a plugin's callable may call in turn.
-        with deferred(), isolated_torch_state([device]):
+        with isolated_torch_state([device]):
             if load is not None:
                 _Watched(load)(device.index or 0)
             for found, wanted in op.trial(op, _Watched(kernel), device, dtypes) if op.trial else ():
@@ -88,6 +93,8 @@ def verify(
     except Exception as error:
         _signals.reraise_if_from_handler(error)
         warn_once(f"{op.name} is used unchecked on {device}: {describe_exception(error)}")
+    finally:
+        _is_verifying.reset(token)
 
 
 def _compare(op: str, device: torch.device, found: list[Any], wanted: list[Any]) -> None:

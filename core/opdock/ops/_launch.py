@@ -83,6 +83,11 @@ class Launcher:
                 return
         if not like.dim():
             raise ValueError(f"like= of {kernel} must have at least one dimension, but is 0-d")
+        if any(getattr(each, "_opdock_parts", parts) != parts for each in arguments):
+            raise ValueError(
+                f"{kernel} is given sums from launch.column_sums, so it needs that call's "
+                f"number of parts, as parts=; it has {parts or 'none'}"
+            )
         grid, shape = self._grid(kernel, like, parts, span)
         rows = Rows(like.shape, swapped, members, self._copies)
         self._check_and_run(key, kernel, grid, arguments, like.numel(), shape, rows)
@@ -103,7 +108,10 @@ class Launcher:
             least, most = max(min(rows // 16, 32), 8192 // width, 1), _MOST_PARTS
         parts = -(-rows // max(least, -(-rows // most)))
         options: dict[str, Any] = {"dtype": torch.float32, "device": like.device}
-        return parts, [torch.empty(parts, width, **options) for _ in range(count)]
+        sums = [torch.empty(parts, width, **options) for _ in range(count)]
+        for each in sums:  # a launch with more parts would write past their end
+            each._opdock_parts = parts  # type: ignore[attr-defined]
+        return parts, sums
 
     def bare(self, kernel: str, *arguments: Any, size: int) -> None:
         """For a struct that is not a `Launch`, and so does not begin with the size."""

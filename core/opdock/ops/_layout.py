@@ -131,7 +131,10 @@ def _misfit(members: str, kinds: Sequence[Any], types: bool = True) -> str:
         if not fits:
             is_number = isinstance(kind, str) and member not in "dq"
             wanted = "a tensor" if is_number else _arguments.describe(member)
-            return f"argument {place} of KERNEL must be {wanted}, as its struct says, not {given}"
+            return (
+                f"argument {place} of KERNEL must be {wanted}, as its struct says, not {given} "
+                "(the first is argument 0)"
+            )
     return ""
 
 

@@ -15,10 +15,11 @@ from torch import get_num_threads
 
 from opdock import _process
 from opdock._log import warn_once
+from opdock._text import listing
 from opdock.errors import BuildError
 from opdock.gpu._driver import Module, Shape
 from opdock.hookspecs import Device
-from opdock.ops._arguments import is_named
+from opdock.ops._arguments import entry_points, is_named
 from opdock.ops._cxx_library import older_cxx_library
 
 _BLOCKS_FOR_A_CORE = 32
@@ -46,10 +47,11 @@ class HostLibrary:
         try:
             function = getattr(self._holding_gil if holds_gil else self._releasing_gil, name)
         except AttributeError as error:
+            others = f"; it has {listing(names)}" if (names := entry_points(self.image)) else ""
             raise BuildError(
                 "a built kernel cannot be used.",
-                found=f"{self._path} does not export {name}",
-                fix="check its name, and mark the function with OPDOCK_EXPORT",
+                found=f"{self._path} does not export {name}{others}",
+                fix="check its name; mark a hand-written function with OPDOCK_EXPORT",
             ) from error
         function.restype = result
         return function

@@ -91,7 +91,7 @@ class LoadedOp:
 
     def _check(self) -> None:
         """Compare the kernel with the reference, which takes its place if it fails."""
-        if _first_use.is_put_off() or is_capturing():
+        if _first_use.is_deferred() or is_capturing():
             return
         assert self._backend is not None
         try:
@@ -275,6 +275,7 @@ def _fall_back(op: Definition, cause: OpdockError) -> _Found:
 def note_fallback(what: str, cause: OpdockError) -> None:
     """Log it once for each cause, however many ops share that; or raise, if that was asked for."""
     if _settings.require_native():
-        summary = f"{what} is not native, and OPDOCK_REQUIRE_NATIVE is set: {cause.summary}"
+        head = f"{what} is not native, and OPDOCK_REQUIRE_NATIVE is set: "
+        summary = head + cause.summary.removeprefix(head)  # it may have come from here
         raise BuildError(summary, found=cause.found, fix=cause.fix) from cause
     warn_once(f"{what} runs on its slower torch reference: {cause}", key=cause.found)

@@ -25,7 +25,7 @@ def pull_back(
     grads: Sequence[Any],
     drawn_from: RandomState | None = None,
 ) -> list[Tensor]:
-    """One gradient for each smooth tensor. `drawn_from` replays the forward pass's numbers."""
+    """A gradient for each differentiable tensor. `drawn_from` replays the forward pass's draws."""
     leaves, shape = tree_flatten(list(arguments))
     varied = [place for place, each in enumerate(leaves) if is_differentiable(each)]
     inputs = [leaves[place] for place in varied]

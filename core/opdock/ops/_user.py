@@ -2,7 +2,9 @@
 
 import difflib
 import functools
+import importlib
 import itertools
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +17,7 @@ from opdock._log import warn_once
 from opdock._torch_state import RandomState
 from opdock.hookspecs import Sources
 from opdock.ops import _tensors
-from opdock.ops._definition import Definition, Gradient, Kernel
+from opdock.ops._definition import Definition, Gradient, Kernel, definition
 from opdock.ops._dispatch import register
 from opdock.ops._examples import Arguments, differentiated, values
 from opdock.ops._user_gradient import UsersGradient
@@ -59,6 +61,7 @@ class Op:
     ) -> None:
         self._schema = _parse(schema)
         self.name: str = self._schema.name
+        self._module = sys._getframe(1).f_globals.get("__name__", "__main__")  # for pickle
         kernels = _checked_sources(self.name, sources)
         is_built = not all(map(callable, kernels.values()))
         if not (callable(reference) and (callable(native) or (native is None and not is_built))):
@@ -104,6 +107,9 @@ class Op:
 
     def __deepcopy__(self, memo: object) -> "Op":
         return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (self._module, self.name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) == self._count and not kwargs:
@@ -179,6 +185,12 @@ class Op:
     def _kernel_takes(self, arguments: Sequence[Any]) -> bool:
         tensors = _tensors.tensors_in(arguments)
         return all(each.dtype in self._dtypes and _tensors.is_strided(each) for each in tensors)
+
+
+def _unpickled(module: str, name: str) -> Any:
+    """An op travels as its name, and the module that declares it."""
+    importlib.import_module(module)
+    return definition(name).function
 
 
 def _widened(tensor: Tensor) -> Tensor:

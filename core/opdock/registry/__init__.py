@@ -1,6 +1,6 @@
 """Finds plugins, probes each apart from the others, and chooses among them."""
 
-from opdock.registry._backend import Backend, HookError, claims, sources_for
+from opdock.registry._backend import Backend, HookError, claims, sources_for, version_mismatch
 from opdock.registry._choice import Choice, choose
 from opdock.registry._discovery import Entry, find_entries
 from opdock.registry._registry import (
@@ -46,4 +46,5 @@ __all__ = [
     "routed",
     "sources_for",
     "usable_backend",
+    "version_mismatch",
 ]

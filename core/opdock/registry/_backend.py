@@ -1,7 +1,10 @@
+import contextlib
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+import opdock
 from opdock.errors import BackendUnavailableError
 from opdock.hookspecs import Capability, Detection, Sources
 
@@ -46,3 +49,19 @@ def claims(backend: Backend, capability: str, device_type: str, index: int | Non
         return False
     answers = backend.capabilities[min(index or 0, len(backend.capabilities) - 1)]
     return answers[capability].support != "absent"
+
+
+def version_mismatch(backend: Backend) -> str | None:
+    """What to do, if its package asks for one version of opdock and this is another."""
+    import importlib_metadata
+
+    needs: Sequence[str] = ()
+    with contextlib.suppress(importlib_metadata.PackageNotFoundError, ValueError):
+        needs = importlib_metadata.requires(backend.provider.partition(" ")[0]) or ()
+    for need in needs:
+        if (pin := re.fullmatch(r"opdock *== *([\w.]+)", need)) and pin[1] != opdock.__version__:
+            return (
+                f"{backend.provider} is for opdock {pin[1]}, and this is {opdock.__version__}; "
+                "install the two at one version"
+            )
+    return None

@@ -30,6 +30,7 @@ from opdock.ops._examples import (
     values,
     widths_for,
 )
+from opdock.ops._reference_gradient import is_differentiable
 from opdock.ops._schema import Schema
 from opdock.ops._tensors import tensors_in
 
@@ -49,7 +50,7 @@ def cases(name: str, device: torch.device, elements: int) -> Iterator[Case]:
             yield from _contest_cases(op.name, example, device, elements)
         elif isinstance(example, Arguments):
             for arguments in example.on(device):
-                title = ", ".join(str(tuple(each.shape)) for each in tensors_in(arguments))
+                title = _title_of(op, tensors_in(arguments))
                 check = partial(_check_arguments, op, arguments, device)
                 yield Case(title, check, partial(_arguments_rivals, op, arguments))
         else:
@@ -117,10 +118,15 @@ def check_form_at(
         ours = call.both(form.ours)
     call.varied = [_exact(each).requires_grad_() for each in call.varied]
     call.fixed, call.grads = [*map(_exact, call.fixed)], [*map(_exact, call.grads)]
-    for found, exact in zip(ours, call.both(form.torch), strict=True):
+    results = len(call.grads)
+    for place, (found, exact) in enumerate(zip(ours, call.both(form.torch), strict=True)):
+        what = f"result {place}" if place < results else f"gradient {place - results}"
+        if found.dtype != dtype and found.dim():  # a loss is fp32
+            raise OpdockError(f"{op} gives {found.dtype} as {what}, for {dtype} tensors.")
         # Sums cancel, so an error is judged against the largest value.
         size = 4 * float(exact.detach().abs().max())
-        require_close(op, found.detach().cpu().double() / size, exact.detach() / size, dtype)
+        scaled = found.detach().cpu().double() / size, exact.detach() / size
+        require_close(op, *scaled, dtype, f"values of {what}")
 
 
 def _exact(tensor: Tensor) -> Tensor:
@@ -168,7 +174,26 @@ def _check_contest(
     for param, twin in zip(params, twins, strict=True):
         require_close(op, param.detach(), twin, dtype)
         for name in exact.state[twin].keys() - {"step"}:
-            require_close(op, ours.state[param][name], exact.state[twin][name], dtype)
+            require_close(
+                op, ours.state[param][name], exact.state[twin][name], dtype, f"values of {name}"
+            )
+    if dtype == torch.bfloat16:
+        _check_stochastic_rounding(op, contest, device)
+
+
+def _check_stochastic_rounding(op: str, contest: Contest, device: torch.device) -> None:
+    """The step is too small to show in bf16, unless it is rounded at random."""
+    param = torch.ones(4096, dtype=torch.bfloat16, device=device)
+    twin = torch.ones(1, dtype=torch.float64, device="cpu")
+    param.grad, twin.grad = torch.ones_like(param), torch.ones_like(twin)
+    getattr(optim, contest.ours)([param], lr=2**-10, stochastic_rounding=True).step()
+    contest.torch([twin], lr=2**-10).step()
+    moved, wanted = 1 - float(param.cpu().double().mean()), 1 - float(twin)
+    if not 0.75 < moved / wanted < 1.25:
+        raise OpdockError(
+            f"{op} does not round stochastically on {device}.",
+            found=f"with stochastic_rounding, bf16 weights moved by {moved:.2g}, not {wanted:.2g}",
+        )
 
 
 def _contest_rivals(
@@ -211,11 +236,31 @@ def _outcome(op: Definition, function: Any, arguments: Sequence[Any]) -> list[Te
     return tensors_in(differentiated(function, arguments))
 
 
+def _title_of(op: Definition, tensors: Sequence[Tensor]) -> str:
+    words = [str(tuple(each.shape)) for each in tensors]
+    dtypes = dict.fromkeys(each.dtype for each in tensors)
+    words += [name_of(each) for each in dtypes if each != torch.float32]
+    is_served = op.dtypes is None or dtypes.keys() <= set(op.dtypes)
+    return ", ".join(words) + ("" if is_served else " (not in dtypes: the reference)")
+
+
+def _named_outcome(op: Definition, function: Any, arguments: Sequence[Any]) -> dict[str, Any]:
+    """The arguments count too, since an op may change them."""
+    arguments = tree_map_only(Tensor, Tensor.clone, arguments)
+    outcome = _outcome(op, function, arguments)
+    pairs = zip(Schema(op.schema).names, arguments, strict=False)
+    tensors = [(name, each) for name, value in pairs for each in tensors_in([value])]
+    varied = [name for name, each in tensors if op.backward and is_differentiable(each)]
+    names = [f"result {place}" for place in range(len(outcome) - len(varied))]
+    names += [f"the gradient of {name}" for name in varied]
+    named: dict[str, list[Tensor]] = {}
+    for name, tensor in (*zip(names, outcome, strict=True), *tensors):
+        named.setdefault(name, []).append(tensor)
+    return {name: each[0] if len(each) == 1 else each for name, each in named.items()}
+
+
 def _check_arguments(op: Definition, arguments: Sequence[Any], device: torch.device) -> None:
-    ours, theirs = (tree_map_only(Tensor, Tensor.clone, arguments) for _ in range(2))
-    # The arguments count too, since an op may change them.
-    found = [*_outcome(op, op.function, ours), *tensors_in(ours)]
-    wanted = [*_outcome(op, _reference_of(op), theirs), *tensors_in(theirs)]
+    found, wanted = (_named_outcome(op, f, arguments) for f in (op.function, _reference_of(op)))
     try:
         torch.testing.assert_close(found, wanted, equal_nan=True)
     except AssertionError as error:

@@ -7,7 +7,7 @@ import sys
 from opdock_cpu._levels import Level
 from opdock_cpu._platforms import Platform
 
-FIX = 'pip install "opdock[compiler]"'  # Windows' shell knows no other quotes
+FIX = 'pip install "ziglang>=0.17,<0.18"'  # Windows' shell knows no other quotes
 SCRIPT = os.path.join(os.path.dirname(os.path.realpath(__file__)), "_run_zig.py")
 FLAGS = (
     *("-g0", "-UNDEBUG", "-fomit-frame-pointer", "-Wno-date-time"),  # these undo zig's own defaults

@@ -60,8 +60,10 @@ def _no_driver(error: OSError) -> Unavailable | Broken:
             reason=f"NVIDIA's driver is here, but its library cannot be loaded: {error}",
             fix="reinstall the driver; start a container with --gpus, so that it is mounted",
         )
+    torch = host.torch_build()  # an image is built with no driver, and should hear of this too
+    also = f", and torch {torch.version} has no CUDA" if torch and not torch.cuda else ""
     return Unavailable(
-        reason=f"there is no NVIDIA driver ({LIBRARY} was not found)",
+        reason=f"there is no NVIDIA driver ({LIBRARY} was not found){also}",
         fix="on a machine with an NVIDIA GPU, install the driver; start a container with --gpus",
     )
 

@@ -10,6 +10,7 @@ import opdock
 import opdock_cpu
 from opdock_cpu import _run_zig, _zig
 from support.building import obtain, value_of, write_kernel
+from support.programs import ROOT
 from support.tools import package, program
 
 STEP = """
@@ -41,7 +42,7 @@ def test_with_nothing_on_path_a_step_is_native_and_the_report_says_how(site):
 def test_a_missing_compilers_fix_is_the_extra(site):
     site.hide("ziglang")
     said = site.opdock("build", "adam", "--backend", "cpu", PATH="", status=1).stderr
-    assert re.search(r'no C\+\+ compiler.*\n.*pip install "opdock\[compiler\]"', said)
+    assert re.search(r'no C\+\+ compiler.*\n.*pip install "ziglang', said)
 
 
 def test_it_comes_after_the_systems_compilers_and_never_replaces_cxx(site, tmp_path):
@@ -157,3 +158,7 @@ def test_the_stack_probe_touches_a_frames_pages_in_order_and_no_others(tmp_path,
     subprocess.run(command, cwd=tmp_path, check=True)
     pages = subprocess.check_output([tmp_path / "a.out"], text=True).split()
     assert list(map(int, pages)) == list(range(-(-size // 4096)))
+
+
+def test_the_fix_names_the_release_that_the_extra_does():
+    assert _zig.FIX.removeprefix("pip install ") in (ROOT / "pyproject.toml").read_text()

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.nn.parameter import is_lazy
 
+from opdock._extras import require
 from opdock._torch_state import isolated_torch_state
 from opdock.errors import OpdockError
-from opdock.integrations._extras import require
 from opdock.integrations._safetensors import _file
 from opdock.integrations._safetensors._slots import Slot, identity_of, misfits, slots_of
 from opdock.io._checks import FilePath, checked_path
@@ -29,7 +29,7 @@ _MOST_MISFITS = 5
 def save_quantized(model: Module, path: FilePath) -> None:
     """Write all of a quantized model's tensors to one safetensors file, atomically."""
     slots, name = slots_of(model), checked_path(path)
-    require("safetensors", "safetensors", "numpy", user="save_quantized")
+    require("opdock.save_quantized", "safetensors", "numpy")
     _check_whole(model, slots)
     entries: dict[str, dict[str, Any]] = {}
     tensors: dict[str, Tensor] = {}
@@ -63,7 +63,7 @@ def load_quantized(model: M, path: FilePath, *, device: torch.device | str | Non
             meta tensor to torch's default device.
     """
     slots, name = slots_of(model), checked_path(path)
-    require("safetensors", "safetensors", "numpy", user="load_quantized")
+    require("opdock.load_quantized", "safetensors", "numpy")
     default = torch.get_default_device()
     default = torch.device("cpu") if default.type == "meta" else default
     values: dict[str, Any] = {}

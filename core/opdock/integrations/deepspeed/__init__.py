@@ -2,8 +2,8 @@
 
 import sys
 
+from opdock._extras import require
 from opdock.errors import OpdockError
-from opdock.integrations._extras import require
 from opdock.integrations.deepspeed import _import_hook
 
 __all__ = ["install"]
@@ -22,7 +22,7 @@ def install(*, check_version: bool = True) -> None:
         check_version: False tries a release of DeepSpeed that opdock does not know.
     """
     if "deepspeed" not in sys.modules or sys.modules["deepspeed"] is None:
-        require("deepspeed", "deepspeed")
+        require("opdock.integrations.deepspeed", "deepspeed")
     if check_version and (version := _version()).partition("+")[0] not in _KNOWN_VERSIONS:
         raise OpdockError(
             "opdock does not know this version of DeepSpeed, so it has changed nothing.",

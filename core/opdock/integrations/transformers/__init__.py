@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from opdock.integrations._extras import require
+from opdock._extras import require
 
 if TYPE_CHECKING:
     from torch.optim import Optimizer
@@ -24,7 +24,7 @@ def install(trainer: Trainer, optimizer: type[Optimizer] | None = None, **option
         optimizer: a class from `opdock.optim`; by default, our form of the one that `optim` names.
         options: more arguments for that class, such as `stochastic_rounding=True`.
     """
-    require("transformers", "transformers", "accelerate")
+    require("opdock.integrations.transformers", "transformers", "accelerate")
     from opdock.integrations.transformers import _clipping, _optimizer_factory
 
     _optimizer_factory.check_trainer(trainer)

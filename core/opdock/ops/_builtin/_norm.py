@@ -79,6 +79,10 @@ def norm(name: str, centres: bool, operations: int, **more: Any) -> Definition:
         bias, sums = (draw(width), 2) if centres else (None, 1)
         return (x, weight, bias, other, 0.01), (other, x, weight, None, 0.01, sums)
 
+    def bare_samples(draw: Draw, width: int) -> tuple[Sequence[Any], Sequence[Any]]:
+        x, grad = draw(3, width), draw(3, width)
+        return (x, None, None, None, 0.5), (grad, x, None, draw(3, width), 0.5, 0)
+
     def flops(each: int) -> Kernel:
         """In both passes, the fourth argument is a tensor to add, or None."""
         return lambda out, *args: (each + (args[3] is not None)) * args[0].numel()
@@ -91,7 +95,7 @@ def norm(name: str, centres: bool, operations: int, **more: Any) -> Definition:
         reference=reference,
         native=native,
         any_strides=True,
-        trial=over_rows(samples),
+        trial=over_rows(samples, bare_samples),
         flops=flops(operations),
         gradient=Gradient(_save, _gradients),
         backward=Definition(

@@ -93,7 +93,7 @@ OP = Definition(
     fake=_optimizer_op.no_result,
     native=_optimizer_op.native("opdock_adagrad", "3d"),
     entry_points=["opdock_adagrad"],
-    trial=_optimizer_op.trial(AdagradOptions(0.5, 0.25, 0.25, 0.5), states=1),
+    trial=_optimizer_op.trial((AdagradOptions(0.5, 0.25, 0.25, 0.5), 1)),
     examples=[
         Contest(
             "Adagrad",

@@ -111,7 +111,10 @@ OP = Definition(
     fake=_optimizer_op.no_result,
     native=_optimizer_op.native("opdock_adam", "4d2i"),
     entry_points=["opdock_adam"],
-    trial=_optimizer_op.trial(AdamOptions(0.5, 0.5, 0.75, 0.25, 0.5, True, False), states=2),
+    trial=_optimizer_op.trial(
+        (AdamOptions(0.5, 0.5, 0.75, 0.25, 0.5, True, False), 2),
+        (AdamOptions(0.5, 0.5, 0.75, 0.25, 0.5, False, True), 3),
+    ),
     examples=[
         Contest("AdamW", torch.optim.AdamW, (4, 3), {"lr": 0.25, "eps": 1e-3}, also_clipped=True)
     ],

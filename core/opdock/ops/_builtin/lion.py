@@ -81,7 +81,7 @@ OP = Definition(
     fake=_optimizer_op.no_result,
     native=_optimizer_op.native("opdock_lion", "3d"),
     entry_points=["opdock_lion"],
-    trial=_optimizer_op.trial(LionOptions(0.5, 0.5, 0.75, 0.5), states=1),
+    trial=_optimizer_op.trial((LionOptions(0.5, 0.5, 0.75, 0.5), 1)),
     examples=[
         Contest(
             "Lion", _foreach.Lion, (3, 2), {"lr": 0.25, "weight_decay": 0.5, "betas": (0.5, 0.75)}

@@ -40,13 +40,22 @@ def elements(params: Sequence[Tensor]) -> int:
     return sum(param.numel() for param in params)
 
 
-def trial(options: Any, states: int) -> Trial:
-    """One step of two rows. The options must be large enough to show in 16 bits."""
+def trial(*variants: tuple[Any, int]) -> Trial:
+    """A step of two rows for each of these options and counts of states, and one that is skipped.
+
+    The options must be large enough to show in 16 bits.
+    """
 
     def run(kernel: Kernel, draw: Draw) -> Sequence[Tensor]:
+        written: list[Tensor] = []
+        for options, states in variants:
+            table = trial_table(draw, states)
+            kernel(table, StepOptions(0.5), options)
+            written += table.written
+        one = written[0].new_ones((), dtype=torch.float32)
         table = trial_table(draw, states)
-        kernel(table, StepOptions(0.5), options)
-        return table.written
+        kernel(table, StepOptions(one, skip=one), options)
+        return [*written, *table.written]
 
     return on_drawn_inputs(run)
 

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import opdock
+from opdock._extras import import_package
 from opdock.errors import OpdockError
 from opdock.remote import Connection, Job, Runner
 from opdock.remote._console import note
 from opdock.remote.runners._modal_machine import choose_gpu, choose_image
-from opdock.remote.runners._sdk import import_sdk
 
 _PROGRAM = "/tmp/opdock-job.pyz"
 _TRANSFER_TIME = 600  # seconds beyond the job's limit, for the files to go and come
@@ -47,7 +47,7 @@ class ModalRunner(Runner):
 
     @contextlib.contextmanager
     def start(self, job: Job, program: Path) -> Iterator[Connection]:
-        modal = import_sdk("modal")
+        modal = import_package("the modal runner", "modal")
         _check_credentials(modal.config.config)
         gpu, image, app = choose_gpu(job), choose_image(job).declare(modal), modal.App("opdock")
         note(f"starting a sandbox on Modal with {gpu or 'no GPU'}; a new image takes minutes")

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 import opdock
 from opdock import _signals
+from opdock._extras import import_package
 from opdock._text import describe_exception
 from opdock.errors import OpdockError
 from opdock.remote import Connection, Job, Runner
@@ -19,7 +20,6 @@ from opdock.remote._console import note
 from opdock.remote.runners import _process, _ray_actor
 from opdock.remote.runners._gpus import describe_request
 from opdock.remote.runners._ray_placement import choose_resources, possible_nodes
-from opdock.remote.runners._sdk import import_sdk
 
 _ADDRESS_FIX = "set RAY_ADDRESS to ray://HEAD:10001, or on a node of the cluster to HEAD:6379"
 _LEAST_WAIT = 60.0  # seconds; even a free node needs some to start a worker
@@ -38,7 +38,7 @@ class RayRunner(Runner):
         # Under `uv run`, Ray would upload the folder too, by rules of its own. It has no argument
         # for this, and reads the variable when it is imported.
         os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
-        ray = import_sdk("ray")
+        ray = import_package("the ray runner", "ray")
         with contextlib.ExitStack() as stack:
             if not ray.is_initialized():
                 _connect(ray, _address())

@@ -4,7 +4,7 @@ import os
 
 from opdock.errors import OpdockError
 from opdock.hookspecs import Broken, Detection, Unavailable
-from opdock.testing._conformance.output_summary import summarize_output
+from opdock.registry._output import summarize_output
 from opdock.testing._conformance.subject import Subject, require
 
 

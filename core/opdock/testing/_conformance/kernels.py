@@ -1,5 +1,6 @@
 """Runs an op's cases on the backend under test, whichever backend would serve its tensors."""
 
+import re
 import time
 from typing import Any
 
@@ -33,7 +34,7 @@ def _on(accelerator: Accelerator, op: str, device: torch.device) -> str:
         or not (loaded.name in backend.kernels or own_kernel(definition(op), backend)),
         f"{op} has a kernel that cannot be loaded.",
         found=loaded.reason,
-        fix="correct its sources, or the recipe that builds them",
+        fix="see the cause above; it may lie in the sources, the recipe or the driver",
     )
     if not (work := list(cases(op, device, 1))):
         require(
@@ -47,7 +48,7 @@ def _on(accelerator: Accelerator, op: str, device: torch.device) -> str:
     if loaded.native:
         loaded.kernel = spy
     try:
-        wrong = [f"{case.title}: {fault}" for case in work if (fault := spy.fault_in(case))]
+        wrong = [f"{_name_of(case)}: {fault}" for case in work if (fault := spy.fault_in(case))]
     finally:
         loaded.kernel = kernel
     require(
@@ -58,9 +59,22 @@ def _on(accelerator: Accelerator, op: str, device: torch.device) -> str:
         if loaded.native
         else "give the backend a kernel, since torch cannot run the reference on this device",
     )
-    if loaded.native:
-        spy.check_side_effects(op)
-    return f"{op} on {device} ({loaded.origin}): {len(work)} cases are right"
+    served = f"{op} on {device} ({loaded.origin})"
+    if not loaded.native:
+        return f"{served}: it has no kernel, and plain torch is right in {len(work)} cases"
+    spy.check_side_effects(op)
+    try:  # its inputs have options that the cases leave out
+        _first_use.verify(definition(op), kernel, None, backend, device)
+    except _first_use.KernelRejected as error:
+        summary = f"{op} fails the check that is made at its first use."
+        raise OpdockError(summary, found=error.found, fix="correct the kernel") from None
+    missed = f"; these did not reach the kernel: {'; '.join(spy.missed)}" if spy.missed else ""
+    return f"{served}: {len(work)} cases are right{missed}"
+
+
+def _name_of(case: Case) -> str:
+    """A built-in op's title starts with the sizes that are timed, and a check has its own."""
+    return re.sub(r"^[\d,]+ x [\d,]+ ", "", case.title)
 
 
 class _KernelSpy:
@@ -71,6 +85,7 @@ class _KernelSpy:
         self._calls = self._calls_before_case = 0
         self._said: list[str] = []
         self._in_fork = ""
+        self.missed: list[str] = []  # the cases that only the reference served
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._kernel, name)  # a block's kernel carries its `backward`
@@ -105,6 +120,7 @@ class _KernelSpy:
         except (Exception, SystemExit) as error:
             _signals.reraise_if_from_handler(error)
             return describe_exception(error)[:500]
+        self.missed += [_name_of(case)] * (self._calls == self._calls_before_case)
         return ""
 
     def check_side_effects(self, op: str) -> None:

@@ -10,8 +10,8 @@ from opdock.accelerator import Accelerator
 from opdock.build._inputs import with_core_headers
 from opdock.errors import OpdockError
 from opdock.hookspecs import Device, Hooks, Sources, Unavailable
+from opdock.registry._output import summarize_output
 from opdock.registry._plugin import UPGRADE
-from opdock.testing._conformance.output_summary import summarize_output
 
 if TYPE_CHECKING:
     import torch

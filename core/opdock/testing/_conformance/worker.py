@@ -6,8 +6,8 @@ from typing import Any
 
 from opdock import _signals, _subprocess
 from opdock.errors import OpdockError
+from opdock.registry._output import summarize_output
 from opdock.testing._conformance.outcome import Outcome, run_here
-from opdock.testing._conformance.output_summary import summarize_output
 from opdock.testing._conformance.subject import Subject
 
 _OUTPUT_KEPT = 1 << 16
