@@ -277,3 +277,20 @@ def test_the_examples_in_the_manual_run(make_trainer, kernel_calls):
     for example in code_blocks("trainer"):
         exec(example, names)
     assert kernel_calls["native"] == 2 * STEPS * TENSORS
+
+
+def test_trainers_name_for_8_bit_adamw_gives_8_bit_state(make_trainer):
+    install(trainer := make_trainer(optim="adamw_8bit"))
+    optimizer = trainer.create_optimizer()
+    assert isinstance(optimizer, opdock.optim.AdamW)
+    assert {group["state_bits"] for group in optimizer.param_groups} == {8}
+
+
+def test_a_quantized_model_with_no_adapter_is_logged(make_trainer, caplog):
+    trainer = make_trainer()
+    opdock.quantize_weights(trainer.model, group_size=16)
+    install(trainer)
+    assert "never train" not in caplog.text  # its table of positions does
+    trainer.model.transformer.wpe.requires_grad_(False)
+    install(trainer)
+    assert "add LoRA adapters" in caplog.text

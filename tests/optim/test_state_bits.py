@@ -377,8 +377,23 @@ def test_other_optimizers_refuse_it():
             opdock.optim.Lamb([{"params": parameters([3]), "state_bits": bits}])
 
 
+@pytest.mark.cpu_only
+def test_torchs_fused_adam_never_steps_the_codes():
+    params = parameters([5000])
+    give_gradients(params, 0)
+    ours, theirs = opdock.optim.AdamW(params, state_bits=8), torch.optim.AdamW(params, fused=True)
+    ours.step()
+    before = params[0].detach().clone()
+    saved = ours.state_dict()
+    saved["param_groups"][0]["fused"] = True
+    theirs.load_state_dict(saved)
+    with pytest.raises(KeyError, match="exp_avg"):
+        theirs.step()
+    assert torch.equal(params[0], before)
+
+
 def damage(state):
-    state["state"][0]["exp_avg_sq"][3, 256:] = 255
+    state["state"][0]["exp_avg_sq_codes"][3, 256:] = 255
 
 
 @pytest.mark.parametrize("bits", [8, None])

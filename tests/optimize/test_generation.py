@@ -248,3 +248,18 @@ class TestOnTheCpu:
         ours, _ = models()
         generate(opdock.optimize(ours, skip=[*OTHER_PARTS, "model.layers.1"]), prompt())
         assert not steps
+
+
+def test_a_cache_is_pickled_at_its_own_size_and_freed_at_once(steps):
+    ours, theirs = (each.eval() for each in pair(small()))
+    tokens = torch.tensor([[5, 6, 7]])
+    with torch.no_grad():
+        caches = [model(tokens, use_cache=True).past_key_values for model in (ours, theirs)]
+        assert steps
+        saved, plain = map(pickle.dumps, caches)
+        assert len(saved) < 1.1 * len(plain)
+        found = ours(tokens, past_key_values=pickle.loads(saved)).logits
+        torch.testing.assert_close(found, theirs(tokens, past_key_values=caches[1]).logits)
+    layer = weakref.ref(caches[0].layers[0])
+    del caches
+    assert layer() is None

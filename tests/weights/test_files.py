@@ -196,3 +196,26 @@ def test_without_safetensors_the_error_names_the_extra(path, monkeypatch):
     monkeypatch.setitem(sys.modules, "safetensors", None)
     with pytest.raises(opdock.OpdockError, match=r"(?s)load_quantized needs.*\[safetensors\]"):
         opdock.load_quantized(mlp(), path)
+
+
+def test_a_model_that_is_made_from_a_trainers_config_generates_as_the_saved_one(path):
+    model = opdock.quantize_weights(language_model())
+    model.generation_config.update(eos_token_id=[2, 30], repetition_penalty=1.2)
+    model.config.use_cache = False  # as Trainer leaves it
+    opdock.save_quantized(model, path)
+    loaded = opdock.load_quantized(
+        transformers.AutoModelForCausalLM.from_config(model.config), path
+    )
+    settings = loaded.generation_config
+    assert (settings.eos_token_id, settings.repetition_penalty) == ([2, 30], 1.2)
+    lengths = []
+    loaded.model.embed_tokens.register_forward_hook(lambda _, x, __: lengths.append(x[0].size(1)))
+    loaded.eval().generate(torch.tensor([[1, 5, 6]]), min_new_tokens=3, max_new_tokens=3)
+    assert lengths == [3, 1, 1]
+
+
+def test_quantizing_after_dequantizing_warns_once_that_a_merge_is_lost(caplog):
+    model = opdock.quantize_weights(mlp())
+    assert "rounded away" not in caplog.text
+    opdock.quantize_weights(opdock.quantize_weights(opdock.dequantize_weights(model)))
+    assert caplog.text.count("such as a merged adapter's, have rounded away") == 1

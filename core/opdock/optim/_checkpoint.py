@@ -95,7 +95,7 @@ def load(optimizer: "MultiTensorOptimizer", state_dict: dict[str, Any]) -> None:
             keep = bool(merged.pop(_KEEP_DTYPES, False)) and not is_overruled
             groups.append(merged)
             for param, key, shape in zip(group["params"], merged["params"], shapes, strict=True):
-                if held := saved["state"].get(key):
+                if held := _coded_state.with_usual_names(saved["state"].get(key) or {}):
                     if _coded_state.has_codes(held):
                         _coded_state.check_saved(held, param, key, shape)
                     restored[param] = _restore(optimizer, merged, param, key, held, keep)

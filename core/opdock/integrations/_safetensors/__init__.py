@@ -1,6 +1,7 @@
 """`save_quantized` and `load_quantized`. Neither unpacks a weight."""
 
 import dataclasses
+import json
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -49,7 +50,12 @@ def save_quantized(model: Module, path: FilePath) -> None:
             elif first == key:
                 tensors[key] = slot.tensor
         tensors = _on_the_host(tensors)
-        _file.write(name, tensors, {"config": identity_of(model), "entries": entries})
+        manifest = {"config": identity_of(model), "entries": entries}
+        if (settings := getattr(model, "generation_config", None)) is not None:
+            manifest["generation_config"] = json.loads(
+                settings.to_json_string(ignore_metadata=True)
+            )
+        _file.write(name, tensors, manifest)
 
 
 def load_quantized(model: M, path: FilePath, *, device: torch.device | str | None = None) -> M:
@@ -76,6 +82,13 @@ def load_quantized(model: M, path: FilePath, *, device: torch.device | str | Non
                 old = slots[key].tensor
                 place = device if device is not None else default if old.is_meta else old.device
                 values[entry["key"]] = _read(file, entry, place, old)
+    # A model that is made from a config has lost its stop tokens, and after Trainer its cache.
+    settings, saved = (
+        getattr(model, "generation_config", None),
+        file.manifest.get("generation_config"),
+    )
+    if settings is not None and saved is not None:
+        model.generation_config = type(settings).from_dict(saved)
     for key, entry in entries.items():
         (module, attribute, _), value = slots[key], values[entry["key"]]
         if entry["quantized"]:

@@ -11,11 +11,14 @@ import torch
 from transformers import Trainer
 
 from opdock import optim
+from opdock._log import warn
 from opdock.errors import OpdockError
+from opdock.nn._quantized_layers import QuantizedLayer
 from opdock.optim._optimizer import MultiTensorOptimizer
 
 #: By the value of `optim` in TrainingArguments: our class, which takes the arguments of torch's.
 _EQUIVALENTS = {"adamw_torch": "AdamW", "adamw_torch_fused": "AdamW", "adagrad": "Adagrad"}
+_WITH_8_BITS = ("adamw_8bit", "adamw_bnb_8bit", "adamw_torch_8bit")
 _SET_BY_TRAINER = {
     "lr": "learning_rate",
     "weight_decay": "weight_decay",
@@ -32,6 +35,11 @@ def check_trainer(trainer: Any) -> None:
             fix="call install before train, and give Trainer neither optimizers= nor "
             "optimizer_cls_and_kwargs=",
         )
+    is_quantized = any(isinstance(each, QuantizedLayer) for each in trainer.model.modules())
+    if is_quantized and not any(
+        p.requires_grad and p.dim() > 1 for p in trainer.model.parameters()
+    ):
+        warn("quantized weights never train, and this model has no other matrix; add LoRA adapters")
 
 
 class OptimizerFactory:
@@ -58,10 +66,12 @@ class OptimizerFactory:
 
 def _equivalent_optimizer(args: Any) -> tuple[Any, dict[str, Any]]:
     name = getattr(args.optim, "value", args.optim)
+    if name in _WITH_8_BITS:
+        return optim.AdamW, {"state_bits": 8}
     if name not in _EQUIVALENTS:
         raise OpdockError(
             f"opdock has no optimizer that matches optim={name!r}.",
-            fix=f"set optim to one of {', '.join(_EQUIVALENTS)}, or name a class: "
+            fix=f"set optim to one of {', '.join(_EQUIVALENTS)}, adamw_8bit, or name a class: "
             "install(trainer, opdock.optim.AdamW)",
         )
     return getattr(optim, _EQUIVALENTS[name]), Trainer.get_optimizer_cls_and_kwargs(args)[1]

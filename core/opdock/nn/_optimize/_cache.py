@@ -4,6 +4,8 @@ The cache's own `keys` and `values` become views of it, and whatever replaces th
 the next step. A position is written only once, so an older view never changes.
 """
 
+import weakref
+from functools import partial
 from itertools import chain
 from operator import attrgetter, is_
 from typing import Any
@@ -25,6 +27,13 @@ def _is_transformers_class(kind: type, *names: str) -> bool:
 
 def is_dynamic_cache(cache: object) -> bool:
     return _is_transformers_class(type(cache), "DynamicCache") and hasattr(cache, "layers")
+
+
+def _with_own_memory(layer: "weakref.ref[Any]") -> dict[str, Any]:
+    """A layer's state. `pickle` would write the whole buffer again for each view of it."""
+    state = {name: each for name, each in vars(layer()).items() if name != "__getstate__"}
+    views = (name for name in ("keys", "values") if isinstance(state.get(name), Tensor))
+    return state | {name: state[name].clone() for name in views}
 
 
 class CacheStore:
@@ -88,6 +97,8 @@ class CacheStore:
         else:
             for layer in layers:  # a layer sets itself up at its first update
                 layer.update(views[0], views[0])
+        for layer in layers:  # weakly, so that a cache is still freed at once
+            layer.__getstate__ = partial(_with_own_memory, weakref.ref(layer))
         self._sliding = [layer for layer in layers if hasattr(layer, "cumulative_length")]
         return True
 

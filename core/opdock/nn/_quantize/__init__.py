@@ -1,6 +1,7 @@
 """`quantize_weights`, and the call that undoes it."""
 
 import re
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
@@ -23,6 +24,7 @@ from opdock.ops import _tensors
 M = TypeVar("M", bound=Module)
 
 _MOST_NAMES = 8
+_dequantized: "weakref.WeakSet[Module]" = weakref.WeakSet()
 
 
 def quantize_weights(
@@ -50,6 +52,15 @@ def quantize_weights(
                 _check_values(module, name)
         for choice in choices:
             _pack(choice, bits)
+    if again := [
+        each for each in names if each in _dequantized and isinstance(each, QuantizedLayer)
+    ]:
+        _dequantized.difference_update(again)
+        _log.warn(
+            f"quantize_weights packed {len(again)} layer(s) that had been dequantized, so small "
+            "changes since then, such as a merged adapter's, have rounded away. Merge into the "
+            "original float weights, and quantize those"
+        )
     if left:
         _log.warn(_report({names[each]: left[each] for each in names if each in left}))
     elif not any(isinstance(each, QuantizedLayer) for each in names):
@@ -68,6 +79,7 @@ def dequantize_weights(model: M) -> M:
             weight = Parameter(layers[0].weight.unpacked())  # type: ignore[attr-defined]
         for layer in layers:
             unpack_layer(layer, weight)
+        _dequantized.update(layers)
     return model
 
 
