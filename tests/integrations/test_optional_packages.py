@@ -13,9 +13,9 @@ import opdock.integrations
         ("transformers", "accelerate", (None,)),
     ],
 )
-def test_a_missing_package_names_the_extra(monkeypatch, extra, package, arguments):
+def test_a_missing_package_is_named(monkeypatch, extra, package, arguments):
     monkeypatch.setitem(sys.modules, package, None)  # Python's mark for "cannot be imported"
-    with pytest.raises(opdock.OpdockError, match=rf'pip install "\.\[{extra}\]"'):
+    with pytest.raises(opdock.OpdockError, match=f"pip install .*{package}"):
         getattr(opdock.integrations, extra).install(*arguments)
 
 

@@ -1,5 +1,7 @@
 """The real Trainer, with and without opdock, on a small GPT-2."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -276,7 +278,8 @@ def test_the_examples_in_the_manual_run(make_trainer, kernel_calls):
     names = {"model": made.model, "args": made.args, "dataset": made.train_dataset}
     for example in code_blocks("trainer"):
         exec(example, names)
-    assert kernel_calls["native"] == 2 * STEPS * TENSORS
+    assert kernel_calls["native"] == 3 * STEPS * TENSORS
+    assert list(Path(made.args.output_dir).glob("quantized.safetensors"))
 
 
 def test_trainers_name_for_8_bit_adamw_gives_8_bit_state(make_trainer):

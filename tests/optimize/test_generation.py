@@ -251,10 +251,11 @@ class TestOnTheCpu:
 
 
 def test_a_cache_is_pickled_at_its_own_size_and_freed_at_once(steps):
-    ours, theirs = (each.eval() for each in pair(small()))
+    ours, theirs = models()
     tokens = torch.tensor([[5, 6, 7]])
     with torch.no_grad():
-        caches = [model(tokens, use_cache=True).past_key_values for model in (ours, theirs)]
+        caches = [transformers.DynamicCache(config=ours.config) for _ in range(2)]
+        ours(tokens, past_key_values=caches[0]), theirs(tokens, past_key_values=caches[1])
         assert steps
         saved, plain = map(pickle.dumps, caches)
         assert len(saved) < 1.1 * len(plain)

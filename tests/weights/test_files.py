@@ -192,9 +192,9 @@ def test_a_file_has_the_usual_mode_and_keeps_its_own_and_its_links(path):
     assert stat.S_IMODE(path.stat().st_mode) == 0o640
 
 
-def test_without_safetensors_the_error_names_the_extra(path, monkeypatch):
+def test_without_safetensors_the_error_says_how_to_get_it(path, monkeypatch):
     monkeypatch.setitem(sys.modules, "safetensors", None)
-    with pytest.raises(opdock.OpdockError, match=r"(?s)load_quantized needs.*\[safetensors\]"):
+    with pytest.raises(opdock.OpdockError, match=r"(?s)load_quantized needs.*install safetensors"):
         opdock.load_quantized(mlp(), path)
 
 
