@@ -25,6 +25,7 @@ def run(code, folder, prefix=()):
     return finish(subprocess.Popen(command, cwd=folder, text=True, **pipes))
 
 
+@pytest.mark.cpu_only
 def test_exit_finishes_writes_even_from_children_and_exit_handlers(tmp_path):
     result = run(
         """
@@ -52,6 +53,7 @@ def test_exit_finishes_writes_even_from_children_and_exit_handlers(tmp_path):
     assert result.stderr.count("nothing asked for its result: cannot read") == 1
 
 
+@pytest.mark.cpu_only
 def test_a_fork_in_flight_harms_neither_side(tmp_path, direct_disk):
     result = run(
         """
@@ -146,6 +148,7 @@ def test_a_file_size_limit_is_an_error_and_not_a_short_write(path):
     assert path.read_bytes() == b"old"
 
 
+@pytest.mark.cpu_only
 def test_a_full_disk_and_a_file_system_without_direct_io(tmp_path):
     (tmp_path / "small").mkdir()
     (tmp_path / "ram").mkdir()

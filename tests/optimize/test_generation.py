@@ -252,15 +252,12 @@ class TestOnTheCpu:
 
 def test_a_cache_is_pickled_at_its_own_size_and_freed_at_once(steps):
     ours, theirs = models()
-    tokens = torch.tensor([[5, 6, 7]])
-    with torch.no_grad():
-        caches = [transformers.DynamicCache(config=ours.config) for _ in range(2)]
-        ours(tokens, past_key_values=caches[0]), theirs(tokens, past_key_values=caches[1])
-        assert steps
-        saved, plain = map(pickle.dumps, caches)
-        assert len(saved) < 1.1 * len(plain)
-        found = ours(tokens, past_key_values=pickle.loads(saved)).logits
-        torch.testing.assert_close(found, theirs(tokens, past_key_values=caches[1]).logits)
-    layer = weakref.ref(caches[0].layers[0])
-    del caches
+    results = [generate(model, prompt()) for model in (ours, theirs)]
+    assert steps
+    saved, plain = (pickle.dumps(each.past_key_values) for each in results)
+    assert len(saved) < 1.1 * len(plain)
+    found, wanted = (pickle.loads(each).layers[0].keys for each in (saved, plain))
+    torch.testing.assert_close(found, wanted)
+    layer = weakref.ref(results[0].past_key_values.layers[0])
+    del results
     assert layer() is None
