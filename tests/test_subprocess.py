@@ -63,6 +63,20 @@ def test_killing_the_program_ends_its_children_and_all_that_they_started(site, t
     wait_for(lambda: not is_running(stray))
 
 
+def test_what_a_fork_started_ends_even_if_the_program_is_killed_after_its_answer(site):
+    program = site.start("""
+        import os, subprocess
+        from opdock import _subprocess
+        child = _subprocess.fork(lambda: subprocess.Popen(["sleep", "600"]).pid)
+        while child.status is None:
+            child.wait(60)
+        print(child.result, flush=True)
+        os.kill(os.getpid(), 9)
+    """)
+    stray = int(finish(program, -9).stdout)
+    wait_for(lambda: not is_running(stray), 20)
+
+
 def test_a_fork_runs_none_of_the_programs_handlers_and_repeats_none_of_its_output(site, tmp_path):
     done = site.run(
         """

@@ -76,6 +76,8 @@ def fork(function: Callable[..., Any], *arguments: Any, close_fds: bool = False)
                     if close_fds:
                         _in_child.close_inherited(keep=lifeline)
                     _in_child.answer(function, arguments)
+                    # The lifeline ends with this process, and the parent may yet be killed.
+                    os.killpg(os.getpid(), signal.SIGKILL)
                 finally:
                     os._exit(1)  # runs no exit handlers, and waits for no threads
             return pipes.hand_over(_Fork(pid))
