@@ -41,13 +41,17 @@ def _origin(root: Path) -> str | None:
     if not (is_pips and (root / ".git").exists()):
         return None
     url, commit = (
-        subprocess.check_output(["git", *words], cwd=root, text=True).strip()
+        subprocess.run(["git", *words], cwd=root, text=True, capture_output=True).stdout.strip()
         for words in (["config", "remote.origin.url"], ["rev-parse", "HEAD"])
     )
     parts = urlsplit(url)
     if not parts.scheme or parts.password or (parts.username and parts.scheme != "ssh"):
         return None  # a login must stay out of the metadata
-    return f"{quote(url.replace('file:///', 'file://localhost/'), safe=':/@[]')}@{commit}"
+    if parts.scheme == "file":  # pip has unquoted it, and older ones need a host
+        url = (
+            f"file://localhost{quote(url.removeprefix('file://').removeprefix('localhost'), '/:')}"
+        )
+    return f"{url}@{commit}"
 
 
 def _check_symlinks(root: Path) -> None:

@@ -282,6 +282,8 @@ def test_check_passes_only_what_a_bundle_can_serve_and_builds_nothing(site, bund
     said = check("grad_norm", status=1).stderr
     assert "missing or damaged" in said
     assert "1 kernel(s) are in no bundle" in said
+    edit_items(needs_runtime=[2, 999])(bundle)
+    assert "it needs runtime version 2.999" in check("grad_norm", status=1).stderr
     assert not site.cache.exists()
 
 

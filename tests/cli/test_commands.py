@@ -102,6 +102,7 @@ def test_the_report_names_each_bad_setting_and_still_gives_the_choice(site):
 def test_a_plugin_that_is_pinned_to_another_opdock_is_a_problem(site):
     info = site.install("old", good_plugin(0))
     with (info / "METADATA").open("a") as metadata:
+        metadata.write(f"Requires-Dist: opdock=={opdock.__version__.removesuffix('.0')}\n")
         metadata.write("Requires-Dist: opdock==0.1.0\n")
     (problem,) = site.report()["problems"]
     assert f"test-old 1.0 is for opdock 0.1.0, and this is {opdock.__version__}" in problem
@@ -118,4 +119,5 @@ def test_the_report_shows_what_a_driver_said_before_it_crashed_and_where(site):
     site.install("npu", "import os\nprint('firmware fault', flush=True)\nos.abort()")
     shown = site.opdock("report").stdout
     assert "firmware fault" in shown
+    assert "Fatal Python error: Aborted" in shown
     assert 'test_npu.py", line 3' in shown

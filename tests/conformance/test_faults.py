@@ -341,11 +341,14 @@ def rms_norm_that(change):
 
 
 OVERSIGHTS = {
-    "skip": (adam_that(step={"skip": None}), "first use"),
+    "skip": (adam_that(step={"skip": None}), "some options"),
     "rounding": (adam_that(step={"stochastic_rounding": False}), "bf16 weights moved by 0, not"),
-    "coupled decay": (adam_that(options={"decoupled_weight_decay": True}), "first use"),
+    "coupled decay": (adam_that(options={"decoupled_weight_decay": True}), "some options"),
     "dtype": (rms_norm_that(lambda out, *_: out.float()), "gives torch.float32 as result 0"),
-    "no weight": (rms_norm_that(lambda out, x, w, *_: out * (2 if w is None else 1)), "first use"),
+    "no weight": (
+        rms_norm_that(lambda out, x, w, *_: out * (2 if w is None else 1)),
+        "some options",
+    ),
     "which result": (rms_norm_that(lambda out, *_: out * 2), "values of result 0 differ"),
 }
 

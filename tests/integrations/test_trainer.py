@@ -287,6 +287,8 @@ def test_trainers_name_for_8_bit_adamw_gives_8_bit_state(make_trainer):
     optimizer = trainer.create_optimizer()
     assert isinstance(optimizer, opdock.optim.AdamW)
     assert {group["state_bits"] for group in optimizer.param_groups} == {8}
+    with pytest.raises(opdock.OpdockError, match="optim_args has no meaning"):
+        install(make_trainer(optim="adamw_torch_8bit", optim_args="block_size=128"))
 
 
 def test_a_quantized_model_with_no_adapter_is_logged(make_trainer, caplog):

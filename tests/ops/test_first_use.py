@@ -154,6 +154,27 @@ def test_every_built_in_op_has_a_trial_that_tells_right_from_wrong(op):
             assert opdock.ops.load(op).native == is_right
 
 
+def test_a_kernel_that_lacks_a_rare_option_still_serves_the_usual_call():
+    def adam(table, step, options):
+        if options.amsgrad or step.skip is not None:
+            raise NotImplementedError
+        definition("adam").reference(table, step, options)
+
+    with callables(adam=adam):
+        _loading.kernel_for(definition("adam"), torch.device("cpu"))
+        assert opdock.ops.load("adam").native
+
+
+def test_a_norm_is_tried_with_no_residual_too():
+    def rms_norm(x, weight, bias, residual, eps):
+        out, *rest = definition("rms_norm").reference(x, weight, bias, residual, eps)
+        return [out if rest else 2 * out, *rest]
+
+    with callables(rms_norm=rms_norm):
+        _loading.kernel_for(definition("rms_norm"), torch.device("cpu"))
+        assert not opdock.ops.load("rms_norm").native
+
+
 def test_a_stricter_check_puts_it_off_in_autograds_threads_too():
     with callables(grad_norm=lambda table: right(table) * 4), _first_use.deferred():
         with ThreadPoolExecutor(1) as other_thread:

@@ -208,6 +208,7 @@ def test_column_sums_without_their_parts_are_refused_before_they_are_overrun():
     _, (sums,) = launch.column_sums(x, 1)
     with pytest.raises(ValueError, match="as parts=; it has none"):
         launch.rows("opdock_bias_gelu_backward", x, sums, like=x)
+    assert opdock.ops.rms_norm(sums.fill_(2)).allclose(torch.ones(7))  # others may read them
 
 
 @pytest.mark.cpu_only

@@ -60,6 +60,21 @@ def test_an_op_is_pickled_by_its_name(scale):
     assert pickle.loads(pickle.dumps({"op": scale}))["op"] is scale
 
 
+def test_unpickling_imports_the_module_that_declares_it_through_a_helper(site):
+    helper = "import opdock\ndef declare(s): return opdock.Op(s, reference=abs, sources={})"
+    (site.folder / "helper.py").write_text(helper)
+    (site.folder / "mine.py").write_text(
+        "import helper\nop = helper.declare('my::f(Tensor x) -> Tensor')"
+    )
+    site.run("""
+        import pickle, sys, mine
+        from opdock.ops._definition import defined
+        saved = pickle.dumps(mine.op)
+        del defined["my::f"], sys.modules["mine"]
+        assert pickle.loads(saved) is sys.modules["mine"].op
+    """)
+
+
 def test_the_reference_takes_what_the_kernel_does_not(scale):
     x = randn(5)
     assert torch.equal(scale(x.double()), 2 * x.double())

@@ -381,19 +381,35 @@ def test_other_optimizers_refuse_it():
 def test_torchs_fused_adam_never_steps_the_codes():
     params = parameters([5000])
     give_gradients(params, 0)
-    ours, theirs = opdock.optim.AdamW(params, state_bits=8), torch.optim.AdamW(params, fused=True)
+    options = {"fused": True, "weight_decay": 0}
+    ours = opdock.optim.AdamW(params, state_bits=8, **options)
+    theirs = torch.optim.AdamW(params, **options)
     ours.step()
     before = params[0].detach().clone()
-    saved = ours.state_dict()
-    saved["param_groups"][0]["fused"] = True
-    theirs.load_state_dict(saved)
-    with pytest.raises(KeyError, match="exp_avg"):
+    for each in (theirs, ours):
+        each.load_state_dict(ours.state_dict())
+    with pytest.raises(RuntimeError, match="size of tensor"):
         theirs.step()
     assert torch.equal(params[0], before)
+    assert ours.param_groups[0]["fused"]
+
+
+@pytest.mark.cpu_only
+def test_codes_resume_from_a_flattened_distributed_checkpoint():
+    from torch.distributed.checkpoint import state_dict as dcp
+
+    model, flat = torch.nn.Linear(100, 100), dcp.StateDictOptions(flatten_optimizer_state_dict=True)
+    first, second = (opdock.optim.AdamW(model.parameters(), state_bits=8) for _ in range(2))
+    give_gradients(list(model.parameters()), 0)
+    first.step()
+    model.zero_grad()
+    saved = dcp.get_optimizer_state_dict(model, first, options=flat)
+    dcp.set_optimizer_state_dict(model, second, saved, options=flat)
+    assert torch.equal(*(each.state[model.weight]["exp_avg"] for each in (first, second)))
 
 
 def damage(state):
-    state["state"][0]["exp_avg_sq_codes"][3, 256:] = 255
+    state["state"][0]["exp_avg_sq"][3, 256:] = 255
 
 
 @pytest.mark.parametrize("bits", [8, None])

@@ -76,5 +76,5 @@ def test_a_missing_sdk_names_its_package_and_a_dry_run_needs_none(project, site,
     project.on = name
     done = project.run("--run", "true")
     assert done.returncode == 1
-    assert f"pip install {name}" in done.stderr
+    assert re.search(f'pip install "?{name}', done.stderr)
     assert project.run("--run", "true", "--dry-run").returncode == 0

@@ -29,9 +29,8 @@ def test_optimizer_state_resumes(kind):
 
 
 @pytest.mark.parametrize("bits", [8, None])
-@pytest.mark.parametrize("file", ["adamw-8-bit-1.pt", "adamw-8-bit-1-named-codes.pt"])
-def test_8_bit_moments_keep_their_values(bits, file):
-    sample = torch.load(HERE / file, weights_only=True)
+def test_8_bit_moments_keep_their_values(bits):
+    sample = torch.load(HERE / "adamw-8-bit-1.pt", weights_only=True)
     params = [torch.zeros(shape, dtype=torch.bfloat16) for shape in ((41, 100), (7,))]
     loader, widener = (opdock.optim.AdamW(params, state_bits=each) for each in (bits, None))
     loader.load_state_dict(sample["state_dict"])

@@ -214,6 +214,18 @@ def test_a_model_that_is_made_from_a_trainers_config_generates_as_the_saved_one(
     assert lengths == [3, 1, 1]
 
 
+def test_unusual_generation_settings_never_cost_the_weights(path, caplog):
+    model = opdock.quantize_weights(language_model())
+    unusual = {"compile_config": transformers.CompileConfig(), "sequence_bias": {(5, 6): -3.0}}
+    unusual |= {"num_return_sequences": 2, "eos_token_id": torch.tensor([2, 30])}
+    vars(model.generation_config).update(unusual)
+    opdock.save_quantized(model, path)
+    assert caplog.text.count("is not plain data") == 2
+    settings = opdock.load_quantized(language_model(), path).generation_config
+    assert (settings.num_return_sequences, settings.eos_token_id) == (2, [2, 30])
+    assert settings.sequence_bias is settings.compile_config is None
+
+
 def test_quantizing_after_dequantizing_warns_once_that_a_merge_is_lost(caplog):
     model = opdock.quantize_weights(mlp())
     assert "rounded away" not in caplog.text

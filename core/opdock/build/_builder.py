@@ -122,7 +122,9 @@ class Request:
 
     def in_bundles(self) -> Artifact | None:
         """With no device, the kernel for exactly this target."""
-        return self._prebuilt(self._device or Device(index=0, name=self.target, arch=self.target))
+        runtime = self.backend.detection.devices[0].runtime if self.backend.detection else ()
+        stand_in = Device(index=0, name=self.target, arch=self.target, runtime=runtime)
+        return self._prebuilt(self._device or stand_in)
 
     def _prebuilt(self, device: Device | None) -> Artifact | None:
         has_bundles = os.environ.get("OPDOCK_PREBUILT_PATH") or registry.entries("opdock.bundles")

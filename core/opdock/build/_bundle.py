@@ -56,7 +56,7 @@ def read_manifest(folder: Path) -> list[Item]:
         if isinstance(error, PermissionError):
             raise refuse(cause, _LET_USERS_READ) from error
         if isinstance(error, FileNotFoundError | NotADirectoryError):
-            fix = "in OPDOCK_PREBUILT_PATH, name the folder that `opdock build --out` wrote"
+            fix = "correct OPDOCK_PREBUILT_PATH, or reinstall the package that should hold it"
             raise refuse(cause, fix) from error
         raise refuse(cause) from error
     match manifest:

@@ -29,8 +29,13 @@ _is_verifying = ContextVar("opdock_is_verifying", default=False)
 _stricter_checks: list[object] = []
 
 
+def is_strict() -> bool:
+    """Whether a trial should try rare options too. A kernel that lacks one still serves others."""
+    return bool(_stricter_checks)
+
+
 def is_deferred() -> bool:
-    return _is_verifying.get() or bool(_stricter_checks)
+    return _is_verifying.get() or is_strict()
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Many tensors as one, and back. torch does the work; benchmarks/flatten.py shows why."""
+"""Many tensors as one, and back. torch does the work, since a kernel of ours gained little."""
 
 from collections.abc import Iterable, Sequence
 

@@ -83,7 +83,8 @@ class Launcher:
                 return
         if not like.dim():
             raise ValueError(f"like= of {kernel} must have at least one dimension, but is 0-d")
-        if any(getattr(each, "_opdock_parts", parts) != parts for each in arguments):
+        made_for = (getattr(each, "_opdock_sums", None) for each in arguments if each is not like)
+        if any(each and each[0] == like.shape and each[1] != parts for each in made_for):
             raise ValueError(
                 f"{kernel} is given sums from launch.column_sums, so it needs that call's "
                 f"number of parts, as parts=; it has {parts or 'none'}"
@@ -110,7 +111,7 @@ class Launcher:
         options: dict[str, Any] = {"dtype": torch.float32, "device": like.device}
         sums = [torch.empty(parts, width, **options) for _ in range(count)]
         for each in sums:  # a launch with more parts would write past their end
-            each._opdock_parts = parts  # type: ignore[attr-defined]
+            each._opdock_sums = like.shape, parts  # type: ignore[attr-defined]
         return parts, sums
 
     def bare(self, kernel: str, *arguments: Any, size: int) -> None:

@@ -3,8 +3,9 @@
 import difflib
 import functools
 import importlib
+import inspect
 import itertools
-import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from opdock._log import warn_once
 from opdock._torch_state import RandomState
 from opdock.hookspecs import Sources
 from opdock.ops import _tensors
-from opdock.ops._definition import Definition, Gradient, Kernel, definition
+from opdock.ops._definition import Definition, Gradient, Kernel, defined, definition
 from opdock.ops._dispatch import register
 from opdock.ops._examples import Arguments, differentiated, values
 from opdock.ops._user_gradient import UsersGradient
@@ -61,7 +62,7 @@ class Op:
     ) -> None:
         self._schema = _parse(schema)
         self.name: str = self._schema.name
-        self._module = sys._getframe(1).f_globals.get("__name__", "__main__")  # for pickle
+        self._module = _module_being_run()
         kernels = _checked_sources(self.name, sources)
         is_built = not all(map(callable, kernels.values()))
         if not (callable(reference) and (callable(native) or (native is None and not is_built))):
@@ -187,9 +188,20 @@ class Op:
         return all(each.dtype in self._dtypes and _tensors.is_strided(each) for each in tensors)
 
 
+def _module_being_run() -> str:
+    """The module whose import declares the op, perhaps through a helper."""
+    frames = (
+        frame
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+        if frame.f_code.co_name == "<module>"
+    )
+    return next((frame.f_globals.get("__name__", "__main__") for frame in frames), "__main__")
+
+
 def _unpickled(module: str, name: str) -> Any:
     """An op travels as its name, and the module that declares it."""
-    importlib.import_module(module)
+    if name not in defined:
+        importlib.import_module(module)
     return definition(name).function
 
 

@@ -87,6 +87,10 @@ def load(optimizer: "MultiTensorOptimizer", state_dict: dict[str, Any]) -> None:
             merged = {k: v for k, v in group.items() if k in known}
             # How state is kept is this run's choice, so that a checkpoint serves either kind.
             merged |= {k: v for k, v in saved_group.items() if k not in ("state_bits", "offload")}
+            if any(
+                _coded_state.has_codes(saved["state"].get(key) or {}) for key in merged["params"]
+            ):
+                merged["fused"] = group.get("fused")  # it was saved as False, for torch's sake
             shapes = _coded_state.take_shapes(merged)
             optimizer._options(merged)
             is_overruled = any(
@@ -95,7 +99,7 @@ def load(optimizer: "MultiTensorOptimizer", state_dict: dict[str, Any]) -> None:
             keep = bool(merged.pop(_KEEP_DTYPES, False)) and not is_overruled
             groups.append(merged)
             for param, key, shape in zip(group["params"], merged["params"], shapes, strict=True):
-                if held := _coded_state.with_usual_names(saved["state"].get(key) or {}):
+                if held := saved["state"].get(key):
                     if _coded_state.has_codes(held):
                         _coded_state.check_saved(held, param, key, shape)
                     restored[param] = _restore(optimizer, merged, param, key, held, keep)

@@ -17,8 +17,6 @@ from opdock.ops._multi_tensor._shards import is_sharded, local_part
 MOMENTS = ("exp_avg", "exp_avg_sq")
 #: Smaller tensors are mostly biases and norms, which would save little.
 _LEAST_ELEMENTS = 4096
-#: Saved under other names, since torch's fused Adam would take codes for moments, and step them.
-_SAVED_AS = {name: f"{name}_codes" for name in MOMENTS}
 #: In a saved group that has codes.
 _FORMAT, _SHAPES = "code_format", "code_shapes"
 _CONFLICTS = {
@@ -99,16 +97,10 @@ def prepare_to_save(
             continue
         if is_sharded(param):
             states[key] = states[key] | decoded(states[key], param, torch.float32)
-            continue
-        states[key] = {_SAVED_AS.get(name, name): each for name, each in states[key].items()}
-        if _FORMAT not in saved_group:
-            saved_group[_FORMAT] = _codes.FORMAT
+        elif _FORMAT not in saved_group:
+            # torch's fused Adam would take the codes for moments. Its other forms refuse them.
+            saved_group.update({_FORMAT: _codes.FORMAT, "fused": False})
             saved_group[_SHAPES] = [tuple(each.shape) for each in params]
-
-
-def with_usual_names(saved_state: Mapping[str, Any]) -> dict[str, Any]:
-    usual = {saved: name for name, saved in _SAVED_AS.items()}
-    return {usual.get(name, name): each for name, each in saved_state.items()}
 
 
 def take_shapes(saved_group: dict[str, Any]) -> Sequence[Any]:

@@ -59,7 +59,8 @@ def version_mismatch(backend: Backend) -> str | None:
     with contextlib.suppress(importlib_metadata.PackageNotFoundError, ValueError):
         needs = importlib_metadata.requires(backend.provider.partition(" ")[0]) or ()
     for need in needs:
-        if (pin := re.fullmatch(r"opdock *== *([\w.]+)", need)) and pin[1] != opdock.__version__:
+        pin = re.fullmatch(r"opdock *== *([\d.]+)", need)
+        if pin and not re.fullmatch(rf"{re.escape(pin[1])}(\.0)*", opdock.__version__):
             return (
                 f"{backend.provider} is for opdock {pin[1]}, and this is {opdock.__version__}; "
                 "install the two at one version"

@@ -7,7 +7,8 @@ _KEPT = 6
 
 def summarize_output(output: str) -> str:
     """Its last lines, and the innermost frames if faulthandler saw it crash."""
-    said, _, dump = output.partition("Fatal Python error")
+    said, fatal, dump = output.partition("Fatal Python error")
+    said += "\n" + fatal + dump.partition("\n")[0]
     stack = dump.partition("Current thread ")[2].partition("\n\n")[0]
     return "\n".join([*_lines(said)[-_KEPT:], *_lines(stack)[1:4]])
 

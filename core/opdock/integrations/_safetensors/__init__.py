@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from opdock._extras import require
 from opdock._torch_state import isolated_torch_state
 from opdock.errors import OpdockError
-from opdock.integrations._safetensors import _file
+from opdock.integrations._safetensors import _file, _generation_config
 from opdock.integrations._safetensors._slots import Slot, identity_of, misfits, slots_of
 from opdock.io._checks import FilePath, checked_path
 from opdock.nn._optimize._forward import uninstall
@@ -50,11 +50,8 @@ def save_quantized(model: Module, path: FilePath) -> None:
             elif first == key:
                 tensors[key] = slot.tensor
         tensors = _on_the_host(tensors)
-        manifest = {"config": identity_of(model), "entries": entries}
-        if (settings := getattr(model, "generation_config", None)) is not None:
-            manifest["generation_config"] = json.loads(
-                settings.to_json_string(ignore_metadata=True)
-            )
+        manifest: dict[str, Any] = {"config": identity_of(model), "entries": entries}
+        manifest["generation_config"] = _generation_config.to_save(model)
         _file.write(name, tensors, manifest)
 
 
@@ -82,13 +79,7 @@ def load_quantized(model: M, path: FilePath, *, device: torch.device | str | Non
                 old = slots[key].tensor
                 place = device if device is not None else default if old.is_meta else old.device
                 values[entry["key"]] = _read(file, entry, place, old)
-    # A model that is made from a config has lost its stop tokens, and after Trainer its cache.
-    settings, saved = (
-        getattr(model, "generation_config", None),
-        file.manifest.get("generation_config"),
-    )
-    if settings is not None and saved is not None:
-        model.generation_config = type(settings).from_dict(saved)
+    _generation_config.restore(model, file.manifest.get("generation_config"))
     for key, entry in entries.items():
         (module, attribute, _), value = slots[key], values[entry["key"]]
         if entry["quantized"]:

@@ -22,7 +22,11 @@ def install(*, check_version: bool = True) -> None:
         check_version: False tries a release of DeepSpeed that opdock does not know.
     """
     if "deepspeed" not in sys.modules or sys.modules["deepspeed"] is None:
-        require("opdock.integrations.deepspeed", "deepspeed")
+        require(
+            "opdock.integrations.deepspeed",
+            "deepspeed",
+            requirement=f"deepspeed=={_KNOWN_VERSIONS[-1]}",
+        )
     if check_version and (version := _version()).partition("+")[0] not in _KNOWN_VERSIONS:
         raise OpdockError(
             "opdock does not know this version of DeepSpeed, so it has changed nothing.",

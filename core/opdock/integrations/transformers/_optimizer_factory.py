@@ -67,6 +67,11 @@ class OptimizerFactory:
 def _equivalent_optimizer(args: Any) -> tuple[Any, dict[str, Any]]:
     name = getattr(args.optim, "value", args.optim)
     if name in _WITH_8_BITS:
+        if args.optim_args:  # they are another package's
+            raise OpdockError(
+                f"optim_args has no meaning for opdock's form of {name}.",
+                fix="leave it out, and give install the options, such as stochastic_rounding=True",
+            )
         return optim.AdamW, {"state_bits": 8}
     if name not in _EQUIVALENTS:
         raise OpdockError(

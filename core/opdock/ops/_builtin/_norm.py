@@ -18,6 +18,7 @@ from opdock.ops._builtin._blocks import (
 )
 from opdock.ops._definition import Definition, Gradient, Kernel
 from opdock.ops._examples import Draw, over_rows
+from opdock.ops._first_use import is_strict
 from opdock.ops._launch import Launcher
 
 
@@ -79,9 +80,9 @@ def norm(name: str, centres: bool, operations: int, **more: Any) -> Definition:
         bias, sums = (draw(width), 2) if centres else (None, 1)
         return (x, weight, bias, other, 0.01), (other, x, weight, None, 0.01, sums)
 
-    def bare_samples(draw: Draw, width: int) -> tuple[Sequence[Any], Sequence[Any]]:
-        x, grad = draw(3, width), draw(3, width)
-        return (x, None, None, None, 0.5), (grad, x, None, draw(3, width), 0.5, 0)
+    def plain_samples(draw: Draw, width: int) -> tuple[Sequence[Any], Sequence[Any]]:
+        x, grad, weight = draw(3, width), draw(3, width), None if is_strict() else draw(width)
+        return (x, weight, None, None, 0.5), (grad, x, weight, draw(3, width), 0.5, 0)
 
     def flops(each: int) -> Kernel:
         """In both passes, the fourth argument is a tensor to add, or None."""
@@ -95,7 +96,7 @@ def norm(name: str, centres: bool, operations: int, **more: Any) -> Definition:
         reference=reference,
         native=native,
         any_strides=True,
-        trial=over_rows(samples, bare_samples),
+        trial=over_rows(samples, plain_samples),
         flops=flops(operations),
         gradient=Gradient(_save, _gradients),
         backward=Definition(

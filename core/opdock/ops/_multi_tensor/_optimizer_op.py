@@ -10,6 +10,7 @@ from torch import Tensor
 
 from opdock.ops._definition import Definition, Kernel, Trial
 from opdock.ops._examples import WIDTH, Draw, on_drawn_inputs
+from opdock.ops._first_use import is_strict
 from opdock.ops._launch import Launcher
 from opdock.ops._libraries import HostLibrary
 from opdock.ops._multi_tensor import _device, _host, _step
@@ -41,9 +42,8 @@ def elements(params: Sequence[Tensor]) -> int:
 
 
 def trial(*variants: tuple[Any, int]) -> Trial:
-    """A step of two rows for each of these options and counts of states, and one that is skipped.
-
-    The options must be large enough to show in 16 bits.
+    """A step of two rows. Each variant is options, large enough to show in 16 bits, and a count of
+    states. A strict check tries them all, and a step that is skipped.
     """
 
     def run(kernel: Kernel, draw: Draw) -> Sequence[Tensor]:
@@ -52,6 +52,8 @@ def trial(*variants: tuple[Any, int]) -> Trial:
             table = trial_table(draw, states)
             kernel(table, StepOptions(0.5), options)
             written += table.written
+            if not is_strict():
+                return written
         one = written[0].new_ones((), dtype=torch.float32)
         table = trial_table(draw, states)
         kernel(table, StepOptions(one, skip=one), options)

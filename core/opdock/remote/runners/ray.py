@@ -38,7 +38,7 @@ class RayRunner(Runner):
         # Under `uv run`, Ray would upload the folder too, by rules of its own. It has no argument
         # for this, and reads the variable when it is imported.
         os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
-        ray = import_package("the ray runner", "ray")
+        ray = import_package("the ray runner", "ray", '"ray[client]"')
         with contextlib.ExitStack() as stack:
             if not ray.is_initialized():
                 _connect(ray, _address())

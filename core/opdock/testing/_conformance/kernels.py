@@ -66,7 +66,7 @@ def _on(accelerator: Accelerator, op: str, device: torch.device) -> str:
     try:  # its inputs have options that the cases leave out
         _first_use.verify(definition(op), kernel, None, backend, device)
     except _first_use.KernelRejected as error:
-        summary = f"{op} fails the check that is made at its first use."
+        summary = f"{op} is wrong with some options, such as a skipped step or no weight."
         raise OpdockError(summary, found=error.found, fix="correct the kernel") from None
     missed = f"; these did not reach the kernel: {'; '.join(spy.missed)}" if spy.missed else ""
     return f"{served}: {len(work)} cases are right{missed}"
