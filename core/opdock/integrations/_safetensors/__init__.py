@@ -1,7 +1,6 @@
 """`save_quantized` and `load_quantized`. Neither unpacks a weight."""
 
 import dataclasses
-import json
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
