@@ -195,6 +195,17 @@ def test_jobs_are_bounded_by_memory_unless_max_jobs_is_set(monkeypatch):
     assert _ninja.job_count() == 50
 
 
+def test_ninja_is_found_while_another_thread_first_asks_for_pythons_settings(site):
+    site.run("""
+        import sysconfig, threading, time
+        from opdock.build import _ninja
+        sysconfig._init_posix = lambda settings: time.sleep(5)
+        threading.Thread(target=sysconfig.get_config_vars, daemon=True).start()
+        time.sleep(0.1)
+        assert _ninja._find_ninja()
+    """)
+
+
 def test_max_jobs_reaches_ninja(source, tmp_path, monkeypatch):
     alone = f"mkdir {tmp_path}/busy || exit 1; sleep 0.1; rmdir {tmp_path}/busy"
     monkeypatch.setenv("CXX", str(script(tmp_path / "cc", f'{alone}\nexec g++ "$@"')))

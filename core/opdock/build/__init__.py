@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+import sysconfig
+
 from opdock.build._cache import cache_folder
 
 if TYPE_CHECKING:
@@ -18,3 +20,6 @@ else:
 
 
 __all__ = ["Artifact", "Request", "cache_folder"]
+
+# Before Python 3.12, a thread can meet these half filled by another. ninja's import reads them.
+sysconfig.get_config_vars()
