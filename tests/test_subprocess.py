@@ -77,6 +77,28 @@ def test_what_a_fork_started_ends_even_if_the_program_is_killed_after_its_answer
     wait_for(lambda: not is_running(stray), 20)
 
 
+def test_two_threads_forks_do_not_keep_each_other_alive(site):
+    program = site.start("""
+        import os, threading, time
+        from concurrent.futures import ThreadPoolExecutor
+        from opdock import _subprocess
+        both_have_pipes, real_fork = threading.Barrier(2), os.fork
+        os.fork = lambda: (both_have_pipes.wait(), real_fork())[1]
+        def hang():
+            _subprocess.report(os.getpid())
+            time.sleep(600)
+        with ThreadPoolExecutor(2) as pool:
+            children = list(pool.map(_subprocess.fork, [hang, hang]))
+        for child in children:
+            while not child.reports:
+                child.wait(0.05)
+            print(*child.reports, flush=True)
+        os.kill(os.getpid(), 9)
+    """)
+    first, second = map(int, finish(program, -9).stdout.split())
+    wait_for(lambda: not (is_running(first) or is_running(second)), 20)
+
+
 def test_a_fork_runs_none_of_the_programs_handlers_and_repeats_none_of_its_output(site, tmp_path):
     done = site.run(
         """

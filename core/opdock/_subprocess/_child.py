@@ -16,6 +16,9 @@ from opdock._text import decode, describe_exit
 _OUTPUT_LIMIT = 64 << 20
 _CHUNK = 1 << 20
 
+#: The parent's ends of its children's lifelines. Take one out before it is closed.
+lifelines: set[int] = set()
+
 
 class Process(Protocol):
     pid: int
@@ -106,6 +109,7 @@ class Child:
                 while self._is_running() and time.monotonic() < give_up:
                     time.sleep(0.0002)
         finally:
+            lifelines.difference_update(descriptors)
             for descriptor in descriptors:
                 os.close(descriptor)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from opdock import _signals
 from opdock._subprocess import _in_child
-from opdock._subprocess._child import Child
+from opdock._subprocess._child import Child, lifelines
 
 if sys.platform == "linux":
     import fcntl  # here, since a new child may have no descriptor to import it with
@@ -70,8 +70,10 @@ def fork(function: Callable[..., Any], *arguments: Any, close_fds: bool = False)
                 try:
                     os.setsid()
                     _end_with_parent(lifeline, os.getpid())
-                    for descriptor in pipes.ours.values():
-                        os.close(descriptor)
+                    # Two threads' forks would otherwise keep each other's lifeline open.
+                    for descriptor in {*pipes.ours.values(), *lifelines}:
+                        os.closerange(descriptor, descriptor + 1)  # the program may have closed it
+                    lifelines.clear()
                     _in_child.enter_fork(messages, output, mask)
                     if close_fds:
                         _in_child.close_inherited(keep=lifeline)
@@ -201,7 +203,11 @@ class _Pipes:
 
     def lifeline(self) -> int | None:
         """A pipe that only closes: when the parent ends, `_end_with_parent` kills the child."""
-        return self.to_child("lifeline") if sys.platform == "linux" else None
+        if sys.platform != "linux":
+            return None
+        reader = self.to_child("lifeline")
+        lifelines.add(self.ours["lifeline"])
+        return reader
 
     def _keep(self, name: str, ours: int, theirs: int) -> int:
         self.ours[name] = ours
@@ -218,6 +224,7 @@ class _Pipes:
     def __exit__(self, error: object, *details: object) -> None:
         if error and self._child:  # a blocked signal has arrived, and its handler has raised
             self._child.close()
+        lifelines.difference_update(self.ours.values())
         for descriptor in (*self.ours.values(), *self._theirs):
             os.close(descriptor)
 
