@@ -1,8 +1,7 @@
 """Turns sources into a verified artifact: recipe, ninja, cache. Nothing here imports torch."""
 
-from typing import TYPE_CHECKING
-
 import sysconfig
+from typing import TYPE_CHECKING
 
 from opdock.build._cache import cache_folder
 
