@@ -110,3 +110,12 @@ def test_a_quantized_model_loads(suffix):
     assert model.table.tolist() == [0, 1, 2, 3]
     wanted = torch.tensor([0.21367, 0.84706, -1.5638, 2.65947, -0.80951, 1.67704])
     torch.testing.assert_close(model(torch.tensor(5)), wanted, rtol=0, atol=1e-4)
+
+
+def test_a_quantized_models_generation_settings_load():
+    pytest.importorskip("safetensors")
+    model = quantized_model_1()
+    model.generation_config = pytest.importorskip("transformers").GenerationConfig()
+    opdock.load_quantized(model, HERE / "quantized-model-1-generation.safetensors")
+    settings = model.generation_config
+    assert (settings.eos_token_id, settings.repetition_penalty) == ([2, 5], 1.25)
