@@ -139,8 +139,6 @@ def step() -> None:
 
 if __name__ == "__main__":
     parts = {"start": start, "step": step}
-    if unknown := set(sys.argv[1:]) - set(parts):
-        sys.exit(f"no such part: {', '.join(sorted(unknown))}; choose from {', '.join(parts)}")
     be_one_rank()
     for part in chosen_parts(parts):
         parts[part]()

@@ -105,9 +105,8 @@ def whole_step(tokens: int, width: int, device: torch.device, rounds: int) -> No
         "compiled": lambda: partial(step, torch.compile(plain, dynamic=False)),
     }
     compare_with_peers(title, ours, peers, rounds)
-    compare_with_peers(
-        title, ours, {"liger": liger}, rounds
-    )  # last, since it also patches the model's module
+    # Last, since it also patches the model's module.
+    compare_with_peers(title, ours, {"liger": liger}, rounds)
 
 
 def main() -> None:

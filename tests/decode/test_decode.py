@@ -129,9 +129,10 @@ def test_weights_that_change_or_move_are_followed(steps):
         ops.decode(*given)
 
 
-def test_a_weight_that_is_transposed_in_place_is_followed():
+def test_a_weight_that_is_transposed_in_place_is_followed(steps):
     given = drawn(tokens=1)
     ops.decode(*given)
+    assert len(steps) == 1
     query = given[1].layers[0].query
     query.data = query.t()
     assert_right(given)

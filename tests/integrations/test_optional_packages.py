@@ -15,7 +15,7 @@ import opdock.integrations
 )
 def test_a_missing_package_is_named(monkeypatch, extra, package, arguments):
     monkeypatch.setitem(sys.modules, package, None)  # Python's mark for "cannot be imported"
-    with pytest.raises(opdock.OpdockError, match=f"pip install .*{package}"):
+    with pytest.raises(opdock.OpdockError, match=f"pip install {package}"):
         getattr(opdock.integrations, extra).install(*arguments)
 
 

@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 import opdock
+from opdock import _settings
 from opdock.ops import _linear, _products
 
 pytestmark = pytest.mark.cpu_only
@@ -97,3 +98,7 @@ def test_onednn_is_left_out_where_the_program_has_turned_it_off(monkeypatch):
     monkeypatch.setattr(torch._C, "_get_mkldnn_enabled", lambda: False)
     monkeypatch.setattr(_products, "_timed", None)
     assert _products.choose(torch.float32, FORWARD).name == "torch"
+
+
+def test_the_variable_takes_the_name_of_every_engine():
+    assert tuple(each.name for each in _products.ENGINES) == _settings.MATMUL_ENGINES

@@ -246,3 +246,11 @@ def test_an_artifact_pruned_between_finding_and_loading_is_built_again(
     monkeypatch.setattr(opdock.build.Request, "obtain", obtain_and_lose_once)
     op = opdock.Op("tests::pruned(Tensor x) -> Tensor", reference=abs, native=abs, sources=sources)
     assert (opdock.ops.load(op.name).native, origins) == (True, ["built", "built"])
+
+
+def test_an_op_with_no_kernel_says_once_that_native_is_required(monkeypatch):
+    monkeypatch.setenv("OPDOCK_REQUIRE_NATIVE", "1")
+    op = opdock.Op("tests::bare(Tensor x) -> Tensor", reference=abs, sources={})
+    with pytest.raises(opdock.BuildError, match="has no kernel for it") as raised:
+        op(randn(3))
+    assert str(raised.value).count("OPDOCK_REQUIRE_NATIVE is set") == 1

@@ -151,6 +151,7 @@ def test_dequantize_takes_another_dtype_and_parts_that_lie_anyhow(kernel_calls):
     assert kernel_calls["dequantize"] == 4
 
 
-def test_bits_may_be_a_numpy_integer():
+def test_bits_may_be_a_numpy_integer(kernel_calls):
     q = ops.quantize(torch.tensor([7.0, -7.0]), numpy.int64(4), 2)
     assert (type(q.bits), q.codes.tolist()) == (int, [0x97])
+    assert kernel_calls["quantize"] == 1

@@ -73,7 +73,7 @@ class Request:
         self._content = _inputs.source_digest(self._sources)
         self._own_sources, self.files = sources, sources.files
         self._recipes: Sequence[Recipe] | Unavailable | None = None
-        self._title = f"{op} for {backend.name} ({self.target})"
+        self.title = f"{op} for {backend.name} ({self.target})"
         #: Another thread sets this to end the build, which then raises `CancelledError`.
         self.cancelled = threading.Event()
 
@@ -121,10 +121,9 @@ class Request:
         )
 
     def in_bundles(self) -> Artifact | None:
-        """With no device, the kernel for exactly this target."""
+        """The bundled kernel for exactly this target, whether or not such a device is here."""
         runtime = self.backend.detection.devices[0].runtime if self.backend.detection else ()
-        stand_in = Device(index=0, name=self.target, arch=self.target, runtime=runtime)
-        return self._prebuilt(self._device or stand_in)
+        return self._prebuilt(Device(index=0, name=self.target, arch=self.target, runtime=runtime))
 
     def _prebuilt(self, device: Device | None) -> Artifact | None:
         has_bundles = os.environ.get("OPDOCK_PREBUILT_PATH") or registry.entries("opdock.bundles")
@@ -152,7 +151,7 @@ class Request:
         for recipe in self._usable(answer):
             key = _inputs.build_key(self._content, self._sources, self.target, recipe)
             entry = folder and folder / key
-            jobs.append(Job(self._title, recipe, self._sources, self._content, cache, entry))
+            jobs.append(Job(self.title, recipe, self._sources, self._content, cache, entry))
         return jobs
 
     def _usable(self, recipes: Sequence[Recipe] | Unavailable | None) -> list[Recipe]:
@@ -178,7 +177,7 @@ class Request:
     def _build(self, jobs: Sequence[Job]) -> Artifact:
         from opdock.build import _compile, _deadline  # a warm load never pays for these imports
 
-        deadline = _deadline.Deadline(self._title, _deadline.FOR_AN_OP, self.cancelled)
+        deadline = _deadline.Deadline(self.title, _deadline.FOR_AN_OP, self.cancelled)
         errors: list[BuildError] = []
         for job in jobs:
             try:
@@ -210,7 +209,7 @@ class Request:
         report(self.backend.name, self.op, *failed, artifact.toolchain, error)
 
     def _refusal(self, found: str, fix: str) -> BuildError:
-        return BuildError(f"{self._title} cannot be built.", found=found, fix=fix)
+        return BuildError(f"{self.title} cannot be built.", found=found, fix=fix)
 
 
 def _cached(jobs: Sequence[Job]) -> Artifact | None:

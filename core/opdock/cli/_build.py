@@ -86,8 +86,7 @@ def run(arguments: argparse.Namespace) -> int:
     with contextlib.closing(_prebuild.build_all(requests, fail, platforms)) as results:
         for request, artifact in results:
             built.append((request, artifact))
-            what = f"{request.op} for {request.backend.name} ({request.target})"
-            line = f"{what}: {artifact.origin}, {artifact.toolchain}"
+            line = f"{request.title}: {artifact.origin}, {artifact.toolchain}"
             print(printable(f"[{len(built)}/{len(requests)}] {line}"), flush=True)
     if built and package:
         _write_wheels(package, arguments.out, built, platforms)
@@ -111,10 +110,11 @@ def run(arguments: argparse.Namespace) -> int:
 def _check(requests: Sequence[Request], failed: Collection[str]) -> int:
     missing = [*failed]
     for request in requests:
-        what = f"{request.op} for {request.backend.name} ({request.target})"
-        artifact = request.in_bundles()
-        print(printable(f"{what}: {f'in {artifact.path.parent}' if artifact else 'missing'}"))
-        missing += [] if artifact else [what]
+        if artifact := request.in_bundles():
+            print(printable(f"{request.title}: in {artifact.path.parent}"))
+        else:
+            print(printable(f"{request.title}: missing"))
+            missing.append(request.title)
     if missing:
         raise OpdockError(
             f"{len(missing)} kernel(s) are in no bundle that can serve.",

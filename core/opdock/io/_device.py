@@ -16,6 +16,7 @@ from opdock.errors import OpdockError
 from opdock.io._buffers import ALIGNMENT, thread_buffer
 from opdock.io._file import File
 from opdock.io._memory import Memory
+from opdock.ops._tensors import as_bytes
 
 
 def memory_of(tensor: Tensor, is_destination: bool) -> Memory:
@@ -60,10 +61,7 @@ class DeviceMemory(Memory):
 
     def move(self, file: File, start: int, size: int, position: int) -> None:
         self._require_storage()
-        packed = self._packed
-        # Not view(-1): that keeps the stride of a lone element, and then bytes cannot be viewed.
-        on_device = packed.as_strided((packed.numel(),), (1,)).view(torch.uint8)
-        on_device = on_device[start : start + size]
+        on_device = as_bytes(self._packed)[start : start + size]
         lead = position % ALIGNMENT  # the file's offset within a page, which saves a second copy
         with self._runtime.device(self._index):  # or pinning would start device 0
             on_host = thread_buffer(lead + size, pinned=True)[lead : lead + size]

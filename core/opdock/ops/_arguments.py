@@ -67,7 +67,8 @@ def entry_points(image: bytes) -> list[str]:
 
 
 def is_named(image: bytes, entry: str) -> bool:
-    return entry in entry_points(image)
+    """Whether the entry point has a record by its own name."""
+    return any(name == entry for _, name, _ in _records(image))
 
 
 def takes_rows(image: bytes, entry: str) -> bool:

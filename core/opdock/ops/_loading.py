@@ -156,7 +156,7 @@ def _load(op: Definition, device: torch.device) -> LoadedOp:
             found = _Found(op.reference, "reference", "meta tensors hold no data")
             _by_device[key] = LoadedOp(op, found, "meta")
         elif (backend := registry.backend_for(device.type)) is None:
-            found = _without_kernel(op, device.type, _no_plugin(device.type))
+            found = _served_by_torch(op, device.type) or _fall_back(op, _no_plugin(device.type))
             _by_device[key] = LoadedOp(op, found, device.type)
         else:
             _by_device[key] = load_op(op, backend, device.index or 0)
@@ -198,15 +198,16 @@ def _find(op: Definition, backend: registry.Backend, device: Device) -> _Found:
     if callable(own):
         return _Found(own, "callable")
     device_type = backend.detection.device_type
-    if backend.name == "generic":
-        return _without_kernel(op, device_type, _no_plugin(device_type))
-    if own is None or op.native is None:
-        cause = BuildError(
+    if backend.name == "generic" or own is None or op.native is None:
+        if found := _served_by_torch(op, device_type):
+            return found
+        if backend.name == "generic":
+            raise _no_plugin(device_type)
+        raise BuildError(
             f"the {backend.name} backend has no kernel for it.",
             found=f"its sources are for {listing(list(op.sources))}" if op.sources else "",
             fix=f"give the op sources for {backend.name}, or upgrade the package that has it",
         )
-        return _without_kernel(op, device_type, cause)
     request = build.Request(backend, op.name, own, device)
     use_bundles = True
     while True:
@@ -261,10 +262,10 @@ def _no_plugin(device_type: str) -> OpdockError:
     )
 
 
-def _without_kernel(op: Definition, device_type: str, cause: OpdockError) -> _Found:
+def _served_by_torch(op: Definition, device_type: str) -> _Found | None:
     if op.torch_serves and device_type != "cpu":
         return _Found(op.reference, "reference", f"torch's own {op.name} serves on {device_type}")
-    return _fall_back(op, cause)
+    return None
 
 
 def _fall_back(op: Definition, cause: OpdockError) -> _Found:
@@ -275,7 +276,6 @@ def _fall_back(op: Definition, cause: OpdockError) -> _Found:
 def note_fallback(what: str, cause: OpdockError) -> None:
     """Log it once for each cause, however many ops share that; or raise, if that was asked for."""
     if _settings.require_native():
-        head = f"{what} is not native, and OPDOCK_REQUIRE_NATIVE is set: "
-        summary = head + cause.summary.removeprefix(head)  # it may have come from here
+        summary = f"{what} is not native, and OPDOCK_REQUIRE_NATIVE is set: {cause.summary}"
         raise BuildError(summary, found=cause.found, fix=cause.fix) from cause
     warn_once(f"{what} runs on its slower torch reference: {cause}", key=cause.found)

@@ -193,3 +193,9 @@ def guard(tensors: Sequence[Tensor]) -> Any:
         )
     except (AttributeError, TypeError):
         return None
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """A contiguous tensor's memory, as a 1-D view."""
+    # Not view(-1): that keeps the stride of a lone element, and then bytes cannot be viewed.
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)

@@ -13,7 +13,7 @@ from opdock.integrations.deepspeed import _pinned
 from opdock.integrations.deepspeed._native import NativeModule
 from opdock.integrations.deepspeed._transfer_order import Access, PendingTransfers
 from opdock.io._checks import check_source, checked_count, checked_offset, checked_path
-from opdock.ops._tensors import span
+from opdock.ops._tensors import as_bytes, span
 
 _SECTOR = 512
 
@@ -131,8 +131,7 @@ def _path_of(descriptor: int) -> str:
 
 
 def _validate(buffer: Tensor, path: str, offset: int) -> None:
-    # Not view(-1): that keeps the stride of a lone element, and then bytes cannot be viewed.
-    held = buffer.cpu().contiguous().as_strided((buffer.numel(),), (1,)).view(torch.uint8)
+    held = as_bytes(buffer.cpu().contiguous())
     if not torch.equal(io.read(path, torch.empty_like(held), offset=offset).result(), held):
         raise OpdockError(
             f"{path} differs from the buffer after a transfer at offset {offset}.",

@@ -103,6 +103,7 @@ def has_own_weights(module: Module) -> bool:
 
 
 def find_norm(module: Module, parts: Collection[str]) -> Finding:
+    # "eps", but not the end of "steps".
     names = [name for name in own_attributes(module) if re.search("(?<!st)eps", name.lower())]
     if "norms" not in parts or len(names) != 1 or not _is_leaf(module, "weight", "bias"):
         return NOTHING

@@ -20,7 +20,6 @@ Matrix = Tensor | Quantized
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 
 # These are in the order of csrc/common/decode.h.
-#: In the order of the kernel's numbers for them.
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
